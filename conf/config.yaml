@@ -1,0 +1,102 @@
+# Every key, with its general default. The presets below override some of them, and `--help`
+# prints this file. `demo_or` gives its first value on the demo data, and its second on any other.
+defaults:
+  - _self_
+  - model: smollm2_135m
+  - data: demo
+  - loss: orpo
+  - mesh: auto
+  - tracker: wandb
+  - sweep: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+task: train                     # train, inspect (show the data), eval (score it) or export
+run_dir: outputs/${new_name:}   # where everything is written; name an earlier one to resume it
+
+model:
+  path: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub name, a folder, or a run's export/
+  revision: null                # a hub branch, tag or commit
+  dtype: null                   # float32 or bfloat16; null is float32 on a CPU only
+
+data:
+  path: builtin:demo            # a file, folder, glob or hub dataset
+  eval_path: null               # held-out data, in the same forms
+  eval_fraction: ${demo_or:0.16,0.05}  # the share of prompts held out without eval_path
+  max_length: null              # tokens in a prompt plus one answer; null is up to 1024
+  shuffle: true                 # false keeps the file's order
+  chat_template: auto           # auto, none (strings as they are) or a Jinja file
+  columns:                      # needed only where they can't be recognised
+    prompt: null
+    chosen: null
+    rejected: null
+    system: null
+    text: null                  # labelled or plain text
+    label: null
+    response_a: null            # two answers, with a winner or with scores
+    response_b: null
+    winner: null
+    score_a: null
+    score_b: null
+  winner_values: []             # [the winner column's value for a, its value for b]
+  label_seed: 0                 # picks the wrong labels for labelled text
+  encoding: null                # null detects UTF-8, UTF-16 and Windows-1252
+  config: null                  # a hub dataset's config
+  revision: null                # a hub dataset's branch, tag or commit
+  split: null                   # of a hub dataset or a saved DatasetDict; null is train
+  eval_split: null              # the split to hold out, of eval_path or else of path
+
+loss:
+  name: orpo                    # set by the preset
+  beta: ${demo_or:1.0,0.1}      # the weight of the odds ratio: the paper's lambda
+  nll_scope: ${demo_or:response,sequence}  # sequence (prompt and answer) or response
+
+optim:
+  lr: ${demo_or:5e-5,1e-5}      # AdamW's peak rate
+  schedule: linear              # constant, linear, cosine or inverse_sqrt
+  warmup_steps: ${demo_or:3,0}
+  weight_decay: 0.0             # biases and norms never decay
+  clip_norm: 1.0                # 0 turns clipping off
+
+train:
+  steps: null                   # wins over epochs when it is set
+  epochs: 1
+  batch_size: 8                 # pairs in one optimiser step
+  microbatch_tokens: null       # slots on a device at once; null is 1024 on a CPU, else 4096
+  layout: packed                # packed or padded; like microbatches, it changes no result
+  remat: auto                   # what the backward pass recomputes: none, light, full or auto
+  eval_every: ${demo_or:16,200}  # in steps; 0 means only before and after
+  checkpoint_every: ${demo_or:16,200}  # in steps; 0 means only at the end
+  keep_checkpoints: 3           # the latest ones, besides the best; 0 keeps them all
+  seed: 0                       # decides the data order
+  samples: ${demo_or:3,0}       # held-out prompts to answer before and after training
+
+mesh:                           # axis sizes; -1 takes the devices that are left
+  data: 1
+  fsdp: -1
+  tensor: 1
+
+tracker:                        # W&B's environment variables work too
+  kind: wandb                   # set by the preset
+  project: null                 # null is orpo-exp
+  entity: null
+  name: null
+  group: null
+  tags: []
+  mode: null                    # online, offline or disabled; null is online if logged in
+  system_stats: false           # W&B's machine monitor, which asks cloud metadata addresses
+
+export:
+  step: last                    # last, best or a number
+  dtype: float32                # float32 or bfloat16
+
+hydra:
+  # A job writes nothing but its run folder, and relative paths stay the user's.
+  output_subdir: null
+  run:
+    dir: .
+  job:
+    chdir: false
+  sweep:
+    dir: ${run_dir}
+    subdir: trial_${hydra.job.num}

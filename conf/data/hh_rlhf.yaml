@@ -1,0 +1,3 @@
+path: Anthropic/hh-rlhf
+split: train
+eval_split: test

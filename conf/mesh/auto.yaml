@@ -1,0 +1,4 @@
+# One device alone, and FSDP over several.
+data: 1
+fsdp: -1
+tensor: 1

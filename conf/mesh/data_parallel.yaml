@@ -1,0 +1,4 @@
+# Each device holds the whole model.
+data: -1
+fsdp: 1
+tensor: 1

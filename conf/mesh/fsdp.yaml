@@ -1,0 +1,4 @@
+# Each device holds a part of the weights and of the optimiser state.
+data: 1
+fsdp: -1
+tensor: 1

@@ -1,0 +1,142 @@
+"""The settings of a job, as validated dataclasses. `conf/config.yaml` says what each key means."""
+
+import codecs
+import inspect
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Literal
+
+from orpo_exp.data.settings import DataSettings
+from orpo_exp.errors import OrpoError
+from orpo_exp.losses import LossConfig
+from orpo_exp.optim import OptimSettings
+from orpo_exp.plugins import load_plugin, plugin_names
+from orpo_exp.trackers import TrackerSettings
+from orpo_exp.validate import build, unknown_key
+
+Dtype = Literal["float32", "bfloat16"]
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    path: str
+    revision: str | None
+    dtype: Dtype | None
+
+
+@dataclass(frozen=True)
+class LossSettings:
+    name: str
+    beta: float = field(metadata={"min": 0})
+    nll_scope: Literal["sequence", "response"]
+    options: dict[str, float]  # The other keys of the loss's preset.
+
+    @property
+    def config(self) -> LossConfig:
+        return LossConfig(self.nll_scope, name=self.name, options=self.options)
+
+
+@dataclass(frozen=True)
+class TrainSettings:
+    steps: int | None = field(metadata={"min": 1})
+    epochs: float = field(metadata={"above": 0})
+    batch_size: int = field(metadata={"min": 1})
+    microbatch_tokens: int | None = field(metadata={"min": 1})
+    layout: Literal["packed", "padded"]
+    remat: Literal["auto", "none", "light", "full"]
+    eval_every: int = field(metadata={"min": 0})
+    checkpoint_every: int = field(metadata={"min": 0})
+    keep_checkpoints: int = field(metadata={"min": 0})
+    seed: int = field(metadata={"min": 0, "below": 2**32})
+    samples: int = field(metadata={"min": 0})
+
+
+@dataclass(frozen=True)
+class MeshSettings:
+    data: int
+    fsdp: int
+    tensor: int
+
+
+@dataclass(frozen=True)
+class ExportSettings:
+    step: Literal["last", "best"] | int = field(metadata={"min": 1})
+    dtype: Dtype
+
+
+@dataclass(frozen=True)
+class Config:
+    task: Literal["train", "inspect", "eval", "export"]
+    run_dir: str
+    model: ModelSettings
+    data: DataSettings
+    loss: LossSettings
+    optim: OptimSettings
+    train: TrainSettings
+    mesh: MeshSettings
+    tracker: TrackerSettings
+    export: ExportSettings
+
+    def as_dict(self) -> dict[str, Any]:
+        """With the keys that users type."""
+        tree = asdict(self)
+        tree["loss"] |= tree["loss"].pop("options")
+        return tree
+
+
+def parse_config(tree: dict[str, Any]) -> Config:
+    """From plain dicts. Whatever can be refused without a file or a download is refused here."""
+    config = build(Config, tree | {"loss": _gather_options(tree.get("loss"))})
+    _check_loss(config.loss)
+    _check_plugin("tracker.kind", config.tracker.kind, "orpo_exp.trackers")
+    _check_mesh(config.mesh)
+    _check_data(config.data)
+    if "://" in config.run_dir:
+        raise OrpoError(f"run_dir={config.run_dir} is not supported. Use a local folder.")
+    return config
+
+
+def _gather_options(loss: Any) -> Any:
+    if not isinstance(loss, dict):
+        return loss
+    common = {item.name for item in fields(LossSettings)}
+    options = {key: value for key, value in loss.items() if key not in common}
+    return {key: value for key, value in loss.items() if key in common} | {"options": options}
+
+
+def _check_plugin(key: str, name: str, package: str) -> None:
+    if name not in plugin_names(package):
+        raise OrpoError(
+            f"{key}={name} is not valid. Use one of: {', '.join(plugin_names(package))}."
+        )
+
+
+def _check_loss(loss: LossSettings) -> None:
+    _check_plugin("loss.name", loss.name, "orpo_exp.losses")
+    accepted = inspect.signature(load_plugin("orpo_exp.losses", loss.name).loss).parameters
+    keywords = [name for name, kind in accepted.items() if kind.kind is kind.KEYWORD_ONLY]
+    for key in loss.options.keys() - keywords:
+        raise unknown_key(f"loss.{key}", [f"loss.{name}" for name in (*keywords, "nll_scope")])
+
+
+def _check_mesh(mesh: MeshSettings) -> None:
+    sizes = {f"mesh.{axis}": size for axis, size in asdict(mesh).items()}
+    for key, size in sizes.items():
+        if size < 1 and size != -1:
+            raise OrpoError(
+                f"{key}={size} is not valid. Use 1 or more, or -1 for the devices left."
+            )
+    if len(open_ended := [key for key, size in sizes.items() if size == -1]) > 1:
+        raise OrpoError(f"{' and '.join(open_ended)} are -1, but only one can be. Give a size.")
+
+
+def _check_data(data: DataSettings) -> None:
+    if data.winner_values and len(set(data.winner_values)) != 2:
+        raise OrpoError(
+            "data.winner_values needs two values: [first answer won, second answer won]."
+        )
+    try:
+        codecs.lookup(data.encoding or "utf-8")
+    except LookupError:
+        raise OrpoError(
+            f"data.encoding={data.encoding} is not known. Use a name such as utf-8 or cp1251."
+        ) from None

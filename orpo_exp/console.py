@@ -1,0 +1,26 @@
+"""What a run prints. Messages go around any progress bar that is on screen."""
+
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+
+def say(text: str = "") -> None:
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding))
+    sys.stdout.flush()
+
+
+def notice(text: str) -> None:
+    say(f"Note: {text}")
+
+
+def warn(text: str) -> None:
+    say(f"Warning: {text}")
+
+
+def progress_bar(label: str, unit: str, **options: Any) -> tqdm:
+    # A log file keeps every redraw, so redraw rarely there.
+    interval = 0.2 if sys.stderr.isatty() else 10.0
+    return tqdm(desc=label, unit=f" {unit}", mininterval=interval, dynamic_ncols=True, **options)

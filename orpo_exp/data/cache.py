@@ -1,0 +1,176 @@
+"""Tokenised data on disk: written once, then memory-mapped."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
+from importlib.metadata import version
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from orpo_exp.batch import Example
+from orpo_exp.data.ingest import Ingested, ingest
+from orpo_exp.data.rows import SkipRow
+from orpo_exp.data.settings import DataSettings
+from orpo_exp.data.sources import Source
+from orpo_exp.data.tokenize import Encoder
+from orpo_exp.errors import OrpoError, first_line
+from orpo_exp.paths import cache_folder, digest_files, digest_values, read_json, write_json
+
+INDEX = np.dtype(
+    [
+        ("table", np.int32),
+        ("row", np.int64),
+        ("offset", np.int64),  # Into the tokens, where prompt, chosen and rejected follow in turn.
+        ("lengths", np.int32, 3),
+        ("full_lengths", np.int32, 3),  # Before any cut.
+        ("prompt_hash", np.uint64),
+        ("example_hash", np.uint64),
+    ]
+)
+_FILES = ("tokens.bin", "index.bin", "skipped.jsonl")
+
+
+class Corpus:
+    """Every usable example of a source, in file order."""
+
+    def __init__(self, folder: Path, source: Source, fingerprint: str) -> None:
+        self.folder, self.name, self.table_names = folder, source.name, source.table_names
+        self.fingerprint = fingerprint
+        self.facts: dict[str, Any] = read_json(folder / "facts.json")
+        self.index = np.fromfile(folder / "index.bin", INDEX)
+        self._tokens = np.empty(0, np.int32)
+        if len(self.index):
+            self._tokens = np.asarray(np.memmap(folder / "tokens.bin", np.int32, mode="r"))
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def examples(self, places: Iterable[int]) -> list[Example]:
+        return [self.example(place) for place in places]
+
+    def example(self, place: int) -> Example:
+        prompt, chosen, rejected = self.index["lengths"][place].tolist()
+        ids = self._tokens[self.index["offset"][place] :][: prompt + chosen + rejected]
+        return Example(ids[:prompt], ids[prompt : prompt + chosen], ids[prompt + chosen :])
+
+    def origin(self, place: int) -> dict[str, Any]:
+        return self._origin(int(self.index["table"][place]), int(self.index["row"][place]))
+
+    def skipped(self) -> Iterator[dict[str, Any]]:
+        with (self.folder / "skipped.jsonl").open(encoding="utf-8") as lines:
+            for table, row, reason in map(json.loads, lines):
+                yield self._origin(table, row) | {"reason": reason}
+
+    def _origin(self, table: int, row: int) -> dict[str, Any]:
+        several = len(self.table_names) > 1
+        return {"row": row, "file": self.table_names[table]} if several else {"row": row}
+
+
+def load_corpus(
+    source: Source, encoder: Encoder, settings: DataSettings, needs_pairs: bool
+) -> Corpus:
+    """From the cache, which is filled first if it doesn't hold exactly this."""
+    fingerprint = source.fingerprint()
+    folder = cache_folder() / "data" / _key(fingerprint, encoder, settings, needs_pairs)
+    if not _is_whole(folder):
+        draft = _new_draft(folder)
+        try:
+            schemas: list[dict[str, Any]] = []
+            _write(draft, ingest(source, encoder, settings, needs_pairs, schemas), schemas)
+            if source.fingerprint() != fingerprint:
+                raise OrpoError(f"{source.name} changed while it was being read. Run again.")
+            _publish(draft, folder)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+    corpus = Corpus(folder, source, fingerprint)
+    if not len(corpus):
+        reasons = [f"row {skip['row']}: {skip['reason']}" for skip in islice(corpus.skipped(), 3)]
+        cause = "; ".join(reasons) or "it is empty"
+        raise OrpoError(f"{source.name} has no usable row ({cause}). Mend it, or use another file.")
+    return corpus
+
+
+def _key(fingerprint: str, encoder: Encoder, settings: DataSettings, needs_pairs: bool) -> str:
+    chat = encoder.chat
+    return digest_values(
+        [
+            fingerprint,
+            encoder.backend.to_str(),
+            [chat.tokenizer.special_tokens_map, chat.start_ids, encoder.vocab_size],
+            [chat.template, chat.wraps_strings, chat.choice == "none", encoder.max_length],
+            [asdict(settings.columns), settings.winner_values, settings.label_seed],
+            [settings.encoding, needs_pairs],
+            # A new release, or a researcher's edit, may read the same file differently.
+            digest_files(sorted(Path(__file__).parent.rglob("*.py"))),
+            [version("transformers"), version("tokenizers")],
+        ]
+    )
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        return read_json(folder / "facts.json")["sizes"] == _sizes(folder)
+    except (OSError, ValueError, KeyError):
+        return False
+
+
+def _sizes(folder: Path) -> Sequence[int]:
+    return [(folder / name).stat().st_size for name in _FILES]
+
+
+def _new_draft(folder: Path) -> Path:
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        return Path(tempfile.mkdtemp(prefix="draft-", dir=folder.parent))
+    except OSError as error:
+        raise OrpoError(
+            f"Can't write the data cache: {first_line(error)}. Set ORPO_EXP_CACHE to a folder."
+        ) from error
+
+
+def _publish(draft: Path, folder: Path) -> None:
+    """Another job may have written the same entry meanwhile, and then either one will do."""
+    if not _is_whole(folder):
+        shutil.rmtree(folder, ignore_errors=True)
+    try:
+        draft.rename(folder)
+    except OSError:
+        if not _is_whole(folder):
+            raise
+
+
+def _write(folder: Path, rows: Iterator[Ingested], schemas: list[dict[str, Any]]) -> None:
+    notes: dict[str, dict[str, int]] = {}
+    end_ids, used_template, offset = set(), False, 0
+    with (
+        (folder / "tokens.bin").open("wb") as tokens,
+        (folder / "index.bin").open("wb") as index,
+        (folder / "skipped.jsonl").open("w", encoding="utf-8") as skipped,
+    ):
+        for table, row, result in rows:
+            if isinstance(result, SkipRow):
+                skipped.write(json.dumps([table, row, str(result)]) + "\n")
+                continue
+            end_ids.add(result.end_id)
+            used_template |= result.used_template
+            for note in result.notes:
+                notes.setdefault(note, {"rows": 0, "first_row": row})["rows"] += 1
+            for example in result.examples:
+                lengths = [len(ids) for ids in example]
+                data = np.concatenate(example).tobytes()
+                hashed = xxhash.xxh3_64_intdigest(data, seed=lengths[0] << 32 | lengths[1])
+                full = np.maximum(lengths, result.full_lengths)
+                entry = (table, row, offset, lengths, full, result.prompt_hash, hashed)
+                index.write(np.array(entry, INDEX).tobytes())
+                tokens.write(data)
+                offset += sum(lengths)
+    facts = {"tables": schemas, "notes": notes, "end_ids": sorted(end_ids)}
+    write_json(
+        folder / "facts.json", facts | {"used_template": used_template, "sizes": _sizes(folder)}
+    )

@@ -1,0 +1,80 @@
+"""Typed containers: Parquet, Arrow, and whatever `datasets` holds."""
+
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from gzip import GzipFile
+from pathlib import Path
+from typing import Any
+
+from orpo_exp.data.containers.text import open_bytes
+from orpo_exp.data.rows import MAX_ROW_CHARS, Row, Table, size_of, too_large
+from orpo_exp.errors import OrpoError, first_line
+
+_BATCH_ROWS = 256
+
+
+def parquet_table(path: Path, name: str) -> Table:
+    import pyarrow
+    import pyarrow.parquet
+
+    def rows() -> Iterator[Row]:
+        with ExitStack() as stack:
+            stream = stack.enter_context(open_bytes(path, name))
+            if isinstance(stream, GzipFile):  # Parquet is read by seeking, which gzip does slowly.
+                unzipped = stack.enter_context(tempfile.TemporaryFile())
+                shutil.copyfileobj(stream, unzipped)
+                stream = unzipped
+            try:
+                file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+                batches = file.iter_batches(_BATCH_ROWS, use_threads=False)
+                yield from _rows(name, batches, _parquet_features(file.schema_arrow))
+            except pyarrow.ArrowException as error:
+                raise _unreadable(name, "Parquet", error) from error
+
+    return Table(name, rows)
+
+
+def arrow_table(path: Path, name: str) -> Table:
+    from datasets import Dataset
+
+    try:
+        return dataset_table(Dataset.from_file(str(path)), name)
+    except (OSError, ValueError) as error:
+        raise _unreadable(name, "Arrow", error) from error
+
+
+def dataset_table(dataset: Any, name: str) -> Table:
+    """`dataset` is a `datasets.Dataset`."""
+    as_arrow = dataset.with_format("arrow")
+    return Table(name, lambda: _rows(name, as_arrow.iter(_BATCH_ROWS), dataset.features))
+
+
+def checked_row(name: str, number: int, cells: Any) -> Row:
+    if size_of(cells) > MAX_ROW_CHARS:
+        raise too_large(name, f"row {number}")
+    return Row(f"row {number}", cells)
+
+
+def _parquet_features(schema: Any) -> dict[str, Any]:
+    if b"huggingface" not in (schema.metadata or {}):
+        return {}
+    from datasets import Features
+
+    return Features.from_arrow_schema(schema)
+
+
+def _rows(name: str, batches: Iterable[Any], features: dict[str, Any]) -> Iterator[Row]:
+    # A ClassLabel column stores numbers, but its names are the answers.
+    classes = {column: f.names for column, f in features.items() if hasattr(f, "int2str")}
+    records = (cells for batch in batches for cells in batch.to_pylist())
+    for number, cells in enumerate(records, 1):
+        for column, names in classes.items():
+            label = cells[column]
+            cells[column] = names[label] if label in range(len(names)) else None
+        yield checked_row(name, number, cells)
+
+
+def _unreadable(name: str, kind: str, error: Exception) -> OrpoError:
+    return OrpoError(f"{name} is not a whole {kind} file ({first_line(error)}). Write it again.")

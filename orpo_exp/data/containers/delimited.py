@@ -1,0 +1,201 @@
+"""CSV and TSV, as spreadsheets and people write them."""
+
+import ast
+import csv
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+from orpo_exp.data.containers.text import TextFile
+from orpo_exp.data.rows import MAX_ROW_CHARS, Row, Table, column_key, too_large
+from orpo_exp.errors import OrpoError
+
+_SEPARATORS = ",;\t|"
+_HEAD_ROWS = 60
+_MESSAGES = re.compile(r"""\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")
+
+Record = tuple[int, list[str]]  # The line where it starts, and its cells.
+
+
+@dataclass(frozen=True)
+class _Dialect:
+    separator: str
+    padded: bool = False  # A space follows each separator.
+    quoted: bool = True
+
+
+def delimited_table(file: TextFile, is_column: Callable[[str], bool]) -> Table:
+    csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_CHARS))
+    dialect, (header_line, header) = _find_header(file, is_column)
+    names = [name.strip() for name in header]
+    keys = Counter(column_key(name) for name in names if name)
+    if repeated := [name for name in names if keys[column_key(name)] > 1 and is_column(name)]:
+        raise OrpoError(
+            f"{file.name}, line {header_line}: two columns are named {repeated[0]}. Rename one."
+        )
+    for place, name in enumerate(names):
+        if not name or keys[column_key(name)] > 1:
+            names[place] = f"{name} (column {place + 1})".strip()
+    if any(_filled(cells) for line, cells in _head(file, dialect) if line < header_line):
+        file.notes.append(f"the header is on line {header_line}; what is above it is not data")
+
+    def rows() -> Iterator[Row]:
+        for line, cells in _records(file, dialect):
+            if line <= header_line or not _filled(cells):
+                continue
+            if _filled(cells[len(names) :]):
+                raise OrpoError(
+                    f"{file.name}, line {line}: this row has {len(cells)} cells, but the header "
+                    f"has {len(names)}. Put quotes around a text that holds {dialect.separator!r}."
+                )
+            problem = "the row repeats the header" if cells == header else None
+            yield Row(f"line {line}", dict(zip(names, map(_cell, cells), strict=False)), problem)
+
+    return Table(file.name, rows, file.notes)
+
+
+def _cell(text: str) -> Any:
+    """A cell stays text, unless it spells out messages, as JSON or as pandas writes them."""
+    if _MESSAGES.match(text):
+        for parse in (json.loads, lambda text: ast.literal_eval(text.replace("}\n {", "}, {"))):
+            try:
+                value = parse(text)
+            except (ValueError, SyntaxError, TypeError, RecursionError):
+                continue
+            first = value[0] if isinstance(value, list) else value
+            if isinstance(first, dict) and first.keys() & {"role", "from"} and len(first) > 1:
+                return value
+    return text
+
+
+def _records(file: TextFile, dialect: _Dialect, strict: bool = True) -> Iterator[Record]:
+    start, size = 1, 0
+
+    def lines() -> Iterator[str]:
+        nonlocal size
+        for line in file.lines():
+            size += len(line)
+            if size > MAX_ROW_CHARS + 1:
+                raise too_large(file.name, f"line {start}")
+            yield line
+
+    reader = csv.reader(
+        lines(),
+        delimiter=dialect.separator,
+        skipinitialspace=dialect.padded,
+        quoting=csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE,
+        strict=strict,
+    )
+    try:
+        for cells in reader:
+            yield start, cells
+            start, size = reader.line_num + 1, 0
+    except csv.Error as error:
+        raise OrpoError(
+            f"{file.name}, line {start}: the quotes in this row don't pair up ({error}). "
+            'Close the quoted cell, and write a quote inside it as "".'
+        ) from error
+
+
+def _head(file: TextFile, dialect: _Dialect) -> list[Record]:
+    head: list[Record] = []
+    try:
+        head.extend(islice(_records(file, dialect, strict=False), _HEAD_ROWS))
+    except OrpoError:  # A wrong separator can make one endless row. A real fault comes up again.
+        if not head:
+            raise
+    return head
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(1 for cell in cells if cell.strip())
+
+
+def _find_header(file: TextFile, is_column: Callable[[str], bool]) -> tuple[_Dialect, Record]:
+    hint = re.fullmatch(r'"?sep=(.)"?\n?', next(file.lines(), ""))  # Excel's.
+    heads = {
+        separator: _head(file, _Dialect(separator, padded=True))[bool(hint) :]
+        for separator in (hint[1] if hint else _SEPARATORS)
+    }
+    found = _named_header(heads, is_column) or _shaped_header(heads)
+    if found is None:
+        raise OrpoError(f"{file.name} is empty. It needs a header and at least one row.")
+    separator, line = found
+    dialect = _Dialect(separator)
+    header = next((cells for start, cells in _head(file, dialect) if start == line), [])
+    names = [name for name in header[1:] if name.strip()]
+    if not header or (names and all(name.startswith(" ") for name in names)):
+        dialect = replace(dialect, padded=True)
+        header = dict(heads[separator])[line]
+    if separator == "\t" and _quotes_are_text(file, dialect, line, len(header)):
+        dialect = replace(dialect, quoted=False)
+    return dialect, (line, header)
+
+
+def _named_header(
+    heads: dict[str, list[Record]], is_column: Callable[[str], bool]
+) -> tuple[str, int] | None:
+    """The first row with the most known column names: two or more, or a lone one at the top."""
+    known = {
+        (separator, line): len({column_key(cell) for cell in cells if is_column(cell)})
+        for separator, head in heads.items()
+        for line, cells in head
+    }
+    best = max(known, key=lambda found: (known[found], -found[1]), default=None)
+    if best is None or known[best] == 0:
+        return None
+    first_line, first_cells = heads[best[0]][0]
+    return best if known[best] >= 2 or (best[1] == first_line and len(first_cells) == 1) else None
+
+
+def _shaped_header(heads: dict[str, list[Record]]) -> tuple[str, int] | None:
+    """With no known names, the table is where the rows are evenly wide."""
+
+    def evenness(separator: str) -> tuple[float, int]:
+        widths = Counter(len(cells) for _, cells in heads[separator] if _filled(cells))
+        width, count = max(widths.items(), key=lambda item: item[::-1], default=(0, 0))
+        share = count / max(widths.total(), 1)
+        return (share if width > 1 and share >= 0.5 else 0), width
+
+    separator = max(heads, key=evenness)
+    head = heads[separator]
+    fills = Counter(_filled(cells) for _, cells in head if _filled(cells))
+    if not fills:
+        return None
+    usual = fills.most_common(1)[0][0]
+    # An index column has no name, so a wide table's header may be one cell short.
+    enough = usual - 1 if usual > 2 else usual
+    seen = Counter(cell for _, cells in head for cell in enumerate(cells) if cell[1].strip())
+    has_labels = max(seen.values()) > 1
+    header = None
+    for place, (line, cells) in enumerate(head):
+        if _filled(cells) < enough:
+            continue
+        if header is None:
+            header = line
+        elif not has_labels or any(seen[cell] > 1 for cell in enumerate(cells)):
+            break  # A value that comes again is data, so the header is behind us.
+        elif not _filled(head[place - 1][1]) and all(map(_could_be_name, cells)):
+            header = line  # What came before the empty row was the export's details.
+    return separator, header or head[0][0]
+
+
+def _could_be_name(cell: str) -> bool:
+    return len(cell.split()) <= 4 and not cell.strip().endswith((".", "?", "!"))
+
+
+def _quotes_are_text(file: TextFile, dialect: _Dialect, header_line: int, width: int) -> bool:
+    """Many TSV writers never quote, so a cell may simply begin with a quotation mark."""
+
+    def is_even(dialect: _Dialect) -> bool:
+        records = _records(file, dialect)
+        try:
+            return all(len(c) == width for line, c in records if line > header_line and _filled(c))
+        except OrpoError:
+            return False
+
+    return not is_even(dialect) and is_even(replace(dialect, quoted=False))

@@ -1,0 +1,36 @@
+"""The names that columns go by, spelled as `column_key` spells them."""
+
+_NOUNS = ("response", "answer", "completion", "output", "text", "reply", "summary", "conversation")
+
+
+def _with_nouns(*stems: str) -> list[str]:
+    joined = [name for stem in stems for noun in _NOUNS for name in (stem + noun, noun + stem)]
+    return [*stems, *joined]
+
+
+PROMPT = ["question", "instruction", "query", "problem", "prompttext", "userprompt", "usermessage"]
+# Common for other things too, so these count only where there is no better name.
+VAGUE_PROMPT = ["input", "inputs", "context", "messages", "conversation", "user", "human", "text"]
+SYSTEM = ["systemprompt", "systemmessage"]
+CHOSEN = [
+    *_with_nouns("chosen", "preferred", "accepted", "good", "better", "positive"),
+    "responsej",
+]
+REJECTED = [
+    *_with_nouns("rejected", "nonpreferred", "dispreferred", "bad", "worse", "negative"),
+    "responsek",
+]
+COMPLETION = ["completion", "response", "answer", "output", "target", "assistant", "reply"]
+TEXT = ["sentence", "content", "document", "review", "body", "tweet", "comment", "message"]
+LABEL = ["labels", "class", "category", "sentiment", "intent", "topic", "tag"]
+WINNER = ["preference", "preferred", "choice", "better", "betterresponseid", "best", "chosen"]
+
+# The two sides of a comparison, such as response_a and response_b.
+SIDE_STEMS = (*_NOUNS, "option", "candidate")
+SIDE_MARKS = (("a", "b"), ("0", "1"), ("1", "2"))
+
+KNOWN_COLUMNS = frozenset(
+    ["prompt", "system", "label", "winner", "conversations", "promptids", "chosenids"]
+    + [*PROMPT, *VAGUE_PROMPT, *SYSTEM, *CHOSEN, *REJECTED, *COMPLETION, *TEXT, *LABEL]
+    + [stem + mark for stem in SIDE_STEMS for mark in "ab012"]
+)

@@ -1,0 +1,37 @@
+"""A prompt and one answer, or one conversation that ends with it, for `loss=sft`."""
+
+from typing import Any
+
+from orpo_exp.data.rows import Cells, SkipRow
+from orpo_exp.data.schemas import _names
+from orpo_exp.data.schemas._columns import Columns, Reader
+from orpo_exp.data.schemas._prompts import answers_in, find_prompt, reader, require_sft
+from orpo_exp.data.turns import is_conversation
+
+NAME = "prompt and completion"
+ORDER = 70
+
+
+def recognise(columns: Columns) -> Reader | None:
+    if columns.overrides.keys() & {"text", "label"}:
+        return None
+    answer = columns.find("chosen", _names.CHOSEN, _names.COMPLETION)
+    prompt = answer and find_prompt(columns)
+    if answer is None or prompt is None:
+        answer = answer or columns.find("conversation", ["messages"], ["conversations"])
+        if answer is None or not columns.mostly(answer, is_conversation):
+            return None
+    elif answer.key == "target" and columns.taken["prompt"].key == "text":
+        return None  # Labelled text.
+    remedy = f"If a column holds the rejected answer, add {columns.suggest_free('rejected')}."
+    require_sft(columns, "one answer a row", remedy)
+    verdict = columns.by_key.get("label")  # Unpaired preferences mark bad answers as false.
+    if verdict and {text.lower() for text in columns.texts(verdict)} <= {"true", "false"}:
+        columns.take("keep if true", verdict)
+
+    def answers(cells: Cells) -> dict[str, Any]:
+        if verdict and verdict.text_or_empty(cells).strip().lower() == "false":
+            raise SkipRow(f"{verdict.name} marks the answer as a bad one")
+        return answers_in(answer)(cells)
+
+    return reader(columns, prompt, answers)

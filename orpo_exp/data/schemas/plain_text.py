@@ -1,0 +1,20 @@
+"""Plain text, for `loss=sft`."""
+
+from orpo_exp.data.rows import Sample, as_text
+from orpo_exp.data.schemas import _names
+from orpo_exp.data.schemas._columns import Columns, Reader
+from orpo_exp.data.schemas._prompts import require_sft
+
+NAME = "plain text"
+ORDER = 90
+
+
+def recognise(columns: Columns) -> Reader | None:
+    if "role" in columns.by_key and "text" not in columns.overrides:
+        return None  # The messages of one conversation.
+    text = columns.find("text", _names.TEXT)
+    if text is None:
+        return None
+    remedy = f"If a column holds a label, add {columns.suggest_free('label')}."
+    require_sft(columns, "plain text", remedy if columns.free() else "")
+    return lambda cells: Sample(None, as_text(text.require(cells), text.name))

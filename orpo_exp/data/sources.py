@@ -1,0 +1,220 @@
+"""From `data.path`, or a Python object, to tables and a fingerprint of their content."""
+
+import glob
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from orpo_exp.console import notice, warn
+from orpo_exp.data.containers import SUFFIXES, data_suffix, open_table
+from orpo_exp.data.containers.arrow import checked_row, dataset_table
+from orpo_exp.data.rows import Row, Table
+from orpo_exp.data.schemas import is_column
+from orpo_exp.data.settings import DEMO, DataSettings
+from orpo_exp.errors import OrpoError, did_you_mean, first_line
+from orpo_exp.paths import digest_files, digest_values
+
+_NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?|requirements)\b", re.IGNORECASE)
+_HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|eval|dev)(?![a-z])")
+_WANTED = "a path, a list of dicts (one for each row), a list of strings, or a datasets.Dataset"
+
+
+@dataclass(frozen=True)
+class Source:
+    """Nothing is parsed until `open` is called, so a cached source costs only its fingerprint."""
+
+    name: str
+    table_names: list[str]
+    fingerprint: Callable[[], str]
+    open: Callable[[], list[Table]]
+    has_splits: bool = False
+
+
+def find_source(data: Any, settings: DataSettings, held_out: bool = False) -> Source:
+    """`data` is a path or hub name, or rows that passed `check_python_data`."""
+    if not isinstance(data, str | os.PathLike):
+        return _from_python(data, "eval_data" if held_out else "data")
+    name = os.fspath(data)
+    key = "data.eval_path" if held_out else "data.path"
+    path = Path(__file__).with_name("demo.jsonl") if name == DEMO else Path(name).expanduser()
+    if (path / "dataset_dict.json").is_file() or (path / "state.json").is_file():
+        return _from_saved(name, path, settings, held_out)
+    if path.is_file():
+        return _from_files(name, {name: path}, settings)
+    if path.is_dir():
+        return _from_files(name, _data_files(key, name, list(path.rglob("*")), path), settings)
+    if re.search(r"[*?\[]", name):
+        matches = [Path(match) for match in glob.glob(str(path), recursive=True)]
+        return _from_files(name, _data_files(key, name, matches, None), settings)
+    is_local = data_suffix(path) in SUFFIXES or ("/" in name and path.parent.is_dir())
+    if is_local or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        siblings = map(str, path.parent.iterdir()) if path.parent.is_dir() else ()
+        raise OrpoError(
+            f"{key}: there is no file {name}, seen from {Path.cwd()}."
+            + (did_you_mean(str(path), siblings) or " Give a file, folder, glob or hub dataset.")
+        )
+    return _from_hub(key, name, settings, held_out)
+
+
+def _data_files(key: str, name: str, found: list[Path], folder: Path | None) -> dict[str, Path]:
+    def is_visible(path: Path) -> bool:
+        parts = path.relative_to(folder).parts if folder else ()
+        return path.is_file() and not any(part.startswith((".", "__MACOSX")) for part in parts)
+
+    visible = sorted(filter(is_visible, found))
+    files = [p for p in visible if data_suffix(p) in SUFFIXES and not _NOT_DATA.match(p.name)]
+    if not files:
+        raise OrpoError(
+            f"{key}: {name} holds no data file. Point it at files ending in {', '.join(SUFFIXES)}."
+        )
+    if others := [path.name for path in visible if path not in files]:
+        notice(f"{len(others)} file(s) in {name} are not data, such as {others[0]}.")
+    places = {
+        path: str(path.relative_to(folder) if folder else path.name).lower() for path in files
+    }
+    tests = [path for path in files if _HELD_OUT.search(places[path])]
+    if tests and any("train" in place for place in places.values()):
+        warn(
+            f"{key} takes every file in {name}, {tests[0].name} too. To hold that one out, point "
+            f"data.path at the training files and set data.eval_path={tests[0]}."
+        )
+    return {str(path): path for path in files}
+
+
+def _from_files(name: str, files: dict[str, Path], settings: DataSettings) -> Source:
+    def fingerprint() -> str:
+        return digest_values([digest_files(files.values()), *map(data_suffix, files.values())])
+
+    def tables() -> list[Table]:
+        return [open_table(p, label, settings.encoding, is_column) for label, p in files.items()]
+
+    return Source(name, list(files), fingerprint, tables)
+
+
+def _from_saved(name: str, path: Path, settings: DataSettings, held_out: bool) -> Source:
+    from datasets import DatasetDict, load_from_disk
+
+    try:
+        saved = load_from_disk(glob.escape(str(path)) if "[" in str(path) else str(path))
+    except (OSError, ValueError, KeyError, IndexError) as error:
+        raise OrpoError(
+            f"{name} is not a whole save_to_disk folder ({first_line(error)}). Save it again."
+        ) from error
+    if isinstance(saved, DatasetDict):
+        saved = saved[_pick_split(name, list(saved), settings, held_out)]
+    return _from_stored_dataset(name, saved)
+
+
+def _from_hub(key: str, name: str, settings: DataSettings, held_out: bool) -> Source:
+    from datasets import load_dataset
+
+    try:
+        splits = load_dataset(name, settings.config, revision=settings.revision)
+    except Exception as error:  # The hub, HTTP and Arrow libraries share no base class.
+        raise OrpoError(
+            f"{key}: {name} is not a file or folder here, and the hub didn't deliver it "
+            f"({first_line(error)}). Check the name, data.config, data.revision and the network."
+        ) from error
+    return _from_stored_dataset(name, splits[_pick_split(name, list(splits), settings, held_out)])
+
+
+def _pick_split(name: str, splits: list[str], settings: DataSettings, held_out: bool) -> str:
+    key = "data.eval_split" if held_out else "data.split"
+    asked = settings.eval_split if held_out else settings.split
+    usual = ("validation", "test", "test_prefs") if held_out else ("train", "train_prefs")
+    wanted = [asked] if asked else splits if len(splits) == 1 else usual
+    for split in wanted:
+        if split in splits:
+            notice(f"reading the split '{split}' of {name}, which has: {', '.join(splits)}.")
+            return split
+    raise OrpoError(
+        f"{name} has no split '{wanted[0]}'. It has: {', '.join(splits)}. Set {key}={splits[0]}."
+    )
+
+
+def _from_stored_dataset(name: str, dataset: Any) -> Source:
+    """A whole split, just loaded: its Arrow files are its content."""
+    files = [Path(entry["filename"]) for entry in dataset.cache_files]
+    if not files:  # Held in memory, as `datasets` can be set to do.
+        return replace(_from_table(dataset_table(dataset, name)), has_splits=True)
+
+    def fingerprint() -> str:
+        return digest_values([digest_files(files), dataset.features.to_dict()])
+
+    return Source(name, [name], fingerprint, lambda: [dataset_table(dataset, name)], True)
+
+
+def _from_table(table: Table) -> Source:
+    def fingerprint() -> str:
+        return digest_values(row.cells for row in table.rows())
+
+    return Source(table.name, [table.name], fingerprint, lambda: [table])
+
+
+def check_python_data(data: Any, argument: str) -> None:
+    """Refuse an object that isn't rows, saying what it is."""
+    if _is_dataset(data):
+        return
+    if not isinstance(data, list | tuple):
+        raise OrpoError(f"{argument} is {_describe(data)}. It must be {_WANTED}.{_hint(data)}")
+    if not data:
+        raise OrpoError(f"{argument} is an empty list. It must be {_WANTED}.")
+    for place, item in enumerate(data):
+        if not isinstance(item, str | Mapping):
+            raise OrpoError(
+                f"{argument} is a list whose item {place} is {_describe(item)}. "
+                f"It must be {_WANTED}."
+            )
+
+
+def _is_dataset(data: Any) -> bool:
+    datasets = sys.modules.get("datasets")  # If it was never imported, this is none of its types.
+    return datasets is not None and isinstance(data, datasets.Dataset)
+
+
+def _from_python(data: Any, argument: str) -> Source:
+    if _is_dataset(data):
+        return _from_table(dataset_table(data, f"the {argument} Dataset"))
+    name = f"the {argument} list"
+
+    def rows() -> Iterator[Row]:
+        for number, item in enumerate(data, 1):
+            yield checked_row(
+                name, number, {"text": item} if isinstance(item, str) else _plain(item)
+            )
+
+    return _from_table(Table(name, rows))
+
+
+def _plain(value: Any) -> Any:
+    """Rows that came through pandas hold arrays where a file would hold lists."""
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray | np.generic):
+        return _plain(value.tolist())
+    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _describe(value: Any) -> str:
+    kind = type(value).__name__
+    if value is None:
+        return "None"
+    if isinstance(value, Mapping):
+        return f"a {kind} with the keys {', '.join(map(str, list(value)[:8])) or '(none)'}"
+    return f"a number ({kind} {value})" if isinstance(value, int | float) else f"a {kind}"
+
+
+def _hint(value: Any) -> str:
+    return {
+        "DatasetInfo": " A DatasetInfo only describes a dataset: pass the Dataset itself.",
+        "DatasetDict": " Pass one split, such as data['train'].",
+        "IterableDataset": " Load it without streaming, or pass list(data).",
+        "DataFrame": " Pass data.to_dict('records').",
+        "dict": " For one row, pass [data]; for columns, datasets.Dataset.from_dict(data).",
+    }.get(type(value).__name__, "")

@@ -1,0 +1,192 @@
+"""From samples to token ids. Training sees the tokens that inference will see."""
+
+import unicodedata
+from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+from tokenizers import Tokenizer
+
+from orpo_exp.batch import Example
+from orpo_exp.data.chat import ChatFormat, Rendered
+from orpo_exp.data.rows import Sample, SkipRow, TokenSample
+
+Ids = list[int]
+
+_LOST_TEXT = "had more after an answer's end token, which was dropped"
+
+
+class ForeignToken(SkipRow):
+    """The ids are another model's, so the rows that happen to be in range are wrong too."""
+
+
+class Encoded(NamedTuple):
+    """One row: a single example, or the windows of a long plain text."""
+
+    examples: list[Example]
+    full_lengths: tuple[int, int, int]  # Of the prompt and the answers, before any cut.
+    prompt_hash: int
+    end_id: int
+    used_template: bool
+    notes: list[str]
+
+
+class Encoder:
+    def __init__(self, chat: ChatFormat, max_length: int, vocab_size: int) -> None:
+        self.chat, self.max_length, self.vocab_size = chat, max_length, vocab_size
+        self.backend = Tokenizer.from_str(chat.tokenizer.backend_tokenizer.to_str())
+        self.backend.no_padding()  # A tokenizer.json can have these switched on.
+        self.backend.no_truncation()
+
+    def encode(self, samples: list[Sample | TokenSample]) -> list[Encoded | SkipRow]:
+        """Each sample's tokens, or why it has none. All the texts are tokenised in one call."""
+        rendered = [self._render(sample) for sample in samples]
+        texts = [
+            text for r in rendered if isinstance(r, Rendered) for text in (r.prompt, *r.wholes)
+        ]
+        encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
+        tokens = (encoding.ids for encoding in encodings)
+        results: list[Encoded | SkipRow] = []
+        for sample, text in zip(samples, rendered, strict=True):
+            try:
+                if isinstance(sample, TokenSample):
+                    results.append(self._from_ids(sample))
+                elif isinstance(text, Rendered):
+                    results.append(self._from_text(sample, text, tokens))
+                elif text is not None:
+                    results.append(text)
+            except SkipRow as skip:
+                results.append(skip)
+        return results
+
+    def _render(self, sample: Sample | TokenSample) -> Rendered | SkipRow | None:
+        if isinstance(sample, TokenSample):
+            return None
+        try:
+            rendered = self.chat.render(sample)
+            "".join(rendered.wholes).encode()
+        except UnicodeEncodeError:
+            return SkipRow("the text holds half of a Unicode surrogate pair")
+        except SkipRow as skip:
+            return skip
+        return rendered
+
+    def _from_text(self, sample: Sample, text: Rendered, tokens: Iterator[Ids]) -> Encoded:
+        found = islice(tokens, 1 + len(text.wholes))
+        prompt, *wholes = (self._start_once(ids, text.start_ids) for ids in found)
+        # A token that spans the seam differs from the prompt's own, and so goes to the answers.
+        shared = min(_shared_length(prompt, whole) for whole in wholes)
+        answers = [[*whole[shared:], text.end_id] for whole in wholes]
+        notes = [*sample.notes, *_oddities(sample, text)]
+        examples, lengths = self._fit(prompt[:shared], answers, split=sample.prompt is None)
+        if len(examples) > 1:
+            notes.append("were split into windows")
+        return Encoded(
+            examples, lengths, _prompt_hash(sample), text.end_id, text.used_template, notes
+        )
+
+    def _from_ids(self, sample: TokenSample) -> Encoded:
+        ends, notes = (self.chat.eos_id, self.chat.end_id), []
+        answers = [ids for ids in (sample.chosen, sample.rejected) if ids is not None]
+        for place, ids in enumerate(answers):
+            end = next((at for at, token in enumerate(ids) if token in ends), None)
+            if not ids or (end == 0 and sample.rejected is not None):
+                raise SkipRow(f"the {('chosen', 'rejected')[place]} answer is empty")
+            if end is None:
+                answers[place] = [*ids, self.chat.end_id]
+                notes.append("had an answer with no end token, so one was added")
+            elif end < len(ids) - 1 and sample.rejected is not None:
+                answers[place] = ids[: end + 1]
+                notes.append(_LOST_TEXT)
+        examples, lengths = self._fit(sample.prompt, answers, split=False)
+        is_text = len(sample.prompt) <= 1 and sample.rejected is None
+        hashed = _hash(repr(sample.chosen if is_text else sample.prompt))
+        return Encoded(examples, lengths, hashed, self.chat.end_id, False, list(set(notes)))
+
+    def _start_once(self, ids: Ids, start: Ids) -> Ids:
+        while len(ids) > 1 and ids[0] == ids[1] == self.chat.bos_id:
+            ids = ids[1:]
+        return ids if ids[: len(start)] == start else start + ids
+
+    def _fit(
+        self, prompt: Ids, answers: list[Ids], split: bool
+    ) -> tuple[list[Example], tuple[int, int, int]]:
+        start_id = self.chat.eos_id if self.chat.bos_id is None else self.chat.bos_id
+        if not prompt:  # Something must predict the answer's first token.
+            prompt = [start_id]
+            if all(len(answer) > 1 and answer[0] == start_id for answer in answers):
+                answers = [answer[1:] for answer in answers]
+        chosen, rejected = answers[0], answers[1] if len(answers) > 1 else []
+        for token in (min(prompt + chosen + rejected), max(prompt + chosen + rejected)):
+            if not 0 <= token < self.vocab_size:
+                raise ForeignToken(
+                    f"the token id {token} is outside the model's vocabulary of {self.vocab_size}. "
+                    "Use the tokenizer that belongs to the model."
+                )
+        if split:
+            parts = windows(prompt, chosen, self.max_length, repeat_start=bool(self.chat.start_ids))
+            return [_example(*part, []) for part in parts], (0, 0, 0)
+        if chosen == rejected:
+            raise SkipRow("the two answers are the same")
+        kept = cut(prompt, chosen, rejected, self.max_length, start_id)
+        if kept[1] == kept[2]:
+            raise SkipRow(
+                f"the two answers are the same once cut to data.max_length={self.max_length}"
+            )
+        return [_example(*kept)], (len(prompt), len(chosen), len(rejected))
+
+
+def cut(
+    prompt: Ids, chosen: Ids, rejected: Ids, window: int, start_id: int
+) -> tuple[Ids, Ids, Ids]:
+    """Cut the least that fits. The answers may claim up to half of the window from the prompt."""
+    keep = min(len(prompt), window - min(max(len(chosen), len(rejected)), window // 2))
+    kept = prompt[len(prompt) - keep :]
+    if prompt[0] == start_id:
+        kept = [start_id, *kept[1:]]
+    return kept, chosen[: window - keep], rejected[: window - keep]
+
+
+def windows(start: Ids, text: Ids, window: int, repeat_start: bool) -> Iterator[tuple[Ids, Ids]]:
+    """(context, scored tokens) that score each token of `text` exactly once."""
+    for at in range(0, len(text), window - 1):
+        yield start if repeat_start or at == 0 else [text[at - 1]], text[at : at + window - 1]
+
+
+def _example(prompt: Ids, chosen: Ids, rejected: Ids) -> Example:
+    return Example(*(np.array(ids, np.int32) for ids in (prompt, chosen, rejected)))
+
+
+def _shared_length(prompt: Ids, whole: Ids) -> int:
+    if whole[: len(prompt)] == prompt:
+        return len(prompt)
+    differs = (at for at, (a, b) in enumerate(zip(prompt, whole, strict=False)) if a != b)
+    return next(differs, len(whole))
+
+
+def _hash(text: str) -> int:
+    return xxhash.xxh3_64_intdigest(text.encode(errors="replace"))
+
+
+def _prompt_hash(sample: Sample) -> int:
+    """Of the raw prompt, so the split is the same for every model, and in every schema."""
+    if isinstance(sample.prompt, list):
+        turns = [m["content"].strip() for m in sample.prompt if m["role"] != "system"]
+        return _hash("\0".join(turns))
+    return _hash((sample.prompt or "").strip() or sample.chosen.strip())
+
+
+def _oddities(sample: Sample, text: Rendered) -> Iterator[str]:
+    """What the user may not have meant. It is counted; the text stays as typed."""
+    if text.lost_text:
+        yield _LOST_TEXT
+    if isinstance(sample.prompt, str) and not sample.prompt.strip():
+        yield "have an empty prompt"
+    elif text.used_template:
+        typed = [sample.chosen, sample.rejected, sample.prompt]
+        if any(isinstance(t, str) and t != t.strip(" ") for t in typed):
+            yield "have spaces around a text, kept as typed"
+    if not all(unicodedata.is_normalized("NFC", whole) for whole in text.wholes):
+        yield "have accents or symbols in a form other than Unicode's NFC, kept as typed"

@@ -1,0 +1,188 @@
+"""Conversations: reading them in their many spellings, and splitting off the last answer."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from orpo_exp.data.rows import Message, Sample, SkipRow, as_text
+
+_ROLES = {
+    "system": ("system", "developer"),
+    "user": ("user", "human", "prompter"),
+    "assistant": ("assistant", "gpt", "bot", "model", "chatgpt", "ai"),
+    "tool": ("tool", "observation"),
+}
+_ROLE_OF = {alias: role for role, aliases in _ROLES.items() for alias in aliases}
+_LABEL_ON_ITS_LINE = re.compile(r"(?:^|\n)[ \t]*(Human|Assistant):")
+_LABEL_ANYWHERE = re.compile(r"(?:^|\s)(Human|Assistant):")
+_LEADING_LABELS = re.compile(r"(?:\s*(?:Human|Assistant):)+")
+_STRAY_LABEL = "had a second speaker's label at the start of a turn, which was removed"
+
+
+def turn(role: str, content: str) -> Message:
+    return {"role": role, "content": content}
+
+
+def is_messages(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else value
+    return isinstance(first, Mapping)
+
+
+def is_transcript(value: Any) -> bool:
+    """Text that opens with `Human:`, or has it after a preamble and waits for the assistant."""
+    return isinstance(value, str) and (
+        value.lstrip().startswith("Human:")
+        or ("\n\nHuman:" in value and value.rstrip().endswith("\nAssistant:"))
+    )
+
+
+def is_conversation(value: Any) -> bool:
+    """More than an answer alone."""
+    if isinstance(value, str):
+        return is_transcript(value) and "Assistant:" in value
+    return isinstance(value, list) and len(value) > 1 and is_messages(value)
+
+
+def read_messages(value: Any, what: str) -> list[Message]:
+    if isinstance(value, Mapping):
+        value = value.get("messages") or [value]
+    return [_read_message(item, what) for item in value]
+
+
+def _read_message(item: Any, what: str) -> Message:
+    if not isinstance(item, Mapping):
+        raise SkipRow(f"{what} is a list, but not of messages")
+    fields = {str(key).lower(): value for key, value in item.items() if value is not None}
+    speaker = str(fields.get("role", fields.get("from", ""))).strip().lower()
+    if fields.get("tool_calls") or fields.get("function_call") or speaker == "function_call":
+        raise SkipRow(f"{what} holds a tool call, which is not supported")
+    if speaker not in _ROLE_OF:
+        raise SkipRow(f"{what} has a message with the unknown role '{speaker[:40]}'")
+    content = fields.get("content", fields.get("value", fields.get("text")))
+    if isinstance(content, list):
+        content = "".join(_part_text(part, what) for part in content)
+    return turn(_ROLE_OF[speaker], as_text(content, f"a message of {what}"))
+
+
+def _part_text(part: Any, what: str) -> str:
+    if isinstance(part, Mapping):
+        if not str(part.get("type") or "text").endswith("text"):
+            raise SkipRow(f"{what} holds a part that is not text ({part['type']})")
+        part = part.get("text")
+    return as_text(part, f"a part of {what}")
+
+
+def read_transcript(text: str, notes: list[str]) -> list[Message]:
+    """Turns from `Human:` / `Assistant:` text. The last one is empty if the text awaits it."""
+    pieces = _LABEL_ON_ITS_LINE.split(text)
+    if len(pieces) <= 3:  # All on one line.
+        pieces = _LABEL_ANYWHERE.split(text)
+    preamble = pieces[0].strip().removeprefix("System:").strip()
+    turns = [turn("system", preamble)] if preamble else []
+    for label, content in zip(pieces[1::2], pieces[2::2], strict=True):
+        turns.append(turn(_ROLE_OF[label.lower()], content.strip()))
+    # "Assistant: Human: Yes." is the assistant saying yes. In an answer it may be the very flaw
+    # that was judged, so only the history is repaired.
+    for message in turns[:-1]:
+        if stray := _LEADING_LABELS.match(message["content"]):
+            message["content"] = message["content"][stray.end() :].strip()
+            notes.append(_STRAY_LABEL)
+    return turns
+
+
+def make_sample(
+    prompt: Any, answers: dict[str, Any], system: str = "", keep_strings: bool = False
+) -> Sample:
+    """Make sense of a prompt (None if implicit) and its answers, each text or messages.
+
+    `answers` is by the name that a reason should use, the better one first. With `keep_strings`,
+    transcripts stay text.
+    """
+    values = list(answers.values())
+    whole_transcripts = all(isinstance(v, str) and is_conversation(v) for v in values)
+    if whole_transcripts and isinstance(prompt, str) and prompt.strip():
+        # Answers that merely look like transcripts don't repeat the prompt.
+        whole_transcripts = all(prompt.strip() in value for value in values)
+    if whole_transcripts and keep_strings:
+        return _split_transcript_text(values, system)
+
+    notes: list[str] = []
+    history: str | list[Message] | None = _read_prompt(prompt, keep_strings, notes)
+    in_transcript = whole_transcripts or (isinstance(prompt, str) and isinstance(history, list))
+    opening = ""
+    if in_transcript and isinstance(history, list) and history[-1]["role"] == "assistant":
+        opening = history.pop()["content"]  # Empty, unless the prompt began the answer.
+
+    conversations = [
+        read_transcript(value, notes) if whole_transcripts else _read_answer(value, what)
+        for what, value in answers.items()
+    ]
+    shared = conversations[0][:-1]
+    if any(conversation[:-1] != shared for conversation in conversations):
+        raise SkipRow("the two conversations differ before their last turn")
+    texts = []
+    for what, conversation in zip(answers, conversations, strict=True):
+        if conversation[-1]["role"] != "assistant":
+            raise SkipRow(f"{what} does not end with the assistant's turn")
+        text = conversation[-1]["content"]
+        if in_transcript:
+            text = _transcript_answer(text if whole_transcripts else opening + text, what)
+        texts.append(text)
+
+    if shared:
+        history = _join(history, shared)
+    if history is None:
+        raise SkipRow("the row has no prompt")
+    rejected = texts[1] if len(texts) > 1 else None
+    is_chat = any(map(is_messages, values))
+    return Sample(history, texts[0], rejected, system, is_chat, tuple(set(notes)))
+
+
+def _read_prompt(prompt: Any, keep_strings: bool, notes: list[str]) -> str | list[Message] | None:
+    if prompt is None or prompt == []:
+        return None
+    if isinstance(prompt, list | Mapping):
+        turns = []
+        for message in read_messages(prompt, "the prompt"):
+            if message["role"] == "user" and is_transcript(message["content"]):
+                turns += [m for m in read_transcript(message["content"], notes) if m["content"]]
+            else:
+                turns.append(message)
+        return turns or None
+    text = as_text(prompt, "the prompt")
+    return read_transcript(text, notes) if is_transcript(text) and not keep_strings else text
+
+
+def _read_answer(value: Any, what: str) -> list[Message]:
+    if value == []:
+        raise SkipRow(f"{what} is empty")
+    if isinstance(value, list | Mapping):
+        return read_messages(value, what)
+    return [turn("assistant", as_text(value, what))]
+
+
+def _transcript_answer(text: str, what: str) -> str:
+    text = text.strip().removeprefix("Assistant:").strip()
+    if _LABEL_ON_ITS_LINE.search(text):
+        raise SkipRow(f"{what} holds another speaker's turn (Human: or Assistant:)")
+    return text
+
+
+def _join(prompt: str | list[Message] | None, shared: list[Message]) -> list[Message]:
+    """A prompt column, and the turns that both answers begin with. No turn appears twice."""
+    turns = [turn("user", prompt)] if isinstance(prompt, str) else prompt or []
+    for overlap in range(min(len(turns), len(shared)), 0, -1):
+        if turns[-overlap:] == shared[:overlap]:
+            return turns + shared[overlap:]
+    if shared[0]["role"] == "assistant":
+        return turns + shared
+    has_system = shared[0]["role"] == "system"
+    return shared if has_system else [m for m in turns[:1] if m["role"] == "system"] + shared
+
+
+def _split_transcript_text(texts: list[str], system: str) -> Sample:
+    ends = [text.rindex("Assistant:") + len("Assistant:") for text in texts]
+    if len({text[:end] for text, end in zip(texts, ends, strict=True)}) > 1:
+        raise SkipRow("the two conversations differ before their last turn")
+    chosen, *rejected = (text[ends[0] :] for text in texts)
+    return Sample(texts[0][: ends[0]], chosen, rejected[0] if rejected else None, system)

@@ -1,0 +1,149 @@
+"""Finds a model's files, locally or on the hub. Weights are fetched only when asked for."""
+
+import os
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from orpo_exp.errors import OrpoError, first_line
+from orpo_exp.models.spec import DecoderSpec
+from orpo_exp.paths import digest_files, read_json
+from orpo_exp.plugins import load_plugin, plugin_names
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+_FAMILIES = "orpo_exp.models.families"
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model"]
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    name: str  # As the user gave it.
+    path: Path
+    commit: str | None  # None for a local folder.
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return self.read("config.json")
+
+    @cached_property
+    def family(self) -> ModuleType:
+        kind, known = self.config.get("model_type"), plugin_names(_FAMILIES)
+        if kind not in known:
+            raise OrpoError(
+                f"{self.name} has the architecture '{kind}', which is not supported. Set "
+                f"model.path to a model of one of these types: {', '.join(known)}. Or add a "
+                "family, as docs/design.md describes."
+            )
+        if self.config.get("quantization_config"):
+            raise OrpoError(f"{self.name} is quantised. Set model.path to its unquantised version.")
+        return load_plugin(_FAMILIES, kind)
+
+    @cached_property
+    def spec(self) -> DecoderSpec:
+        try:
+            return self.family.translate(self.config)
+        except KeyError as error:
+            raise OrpoError(
+                f"config.json of {self.name} has no {error}. Restore the model's own config.json."
+            ) from error
+
+    @cached_property
+    def weight_files(self) -> list[Path]:
+        self._fetch([SINGLE_FILE, INDEX_FILE])
+        if (self.path / SINGLE_FILE).is_file():
+            return [self.path / SINGLE_FILE]
+        if not (self.path / INDEX_FILE).is_file():
+            raise OrpoError(
+                f"{self.name} has no {SINGLE_FILE}. Pickled weights (pytorch_model.bin, *.pt) are "
+                "never read, because loading them can run code. If you trust them, convert them "
+                "where torch and transformers are installed, and set model.path to the result:\n"
+                f"  AutoModelForCausalLM.from_pretrained('{self.name}').save_pretrained('converted')"
+                f"\n  AutoTokenizer.from_pretrained('{self.name}').save_pretrained('converted')"
+            )
+        shards = sorted(set(self.read(INDEX_FILE).get("weight_map", {}).values()))
+        self._fetch(shards)
+        for shard in shards:
+            if not (self.path / shard).is_file():
+                raise OrpoError(f"{self.name} lacks {shard}. Copy or download the model again.")
+        return [self.path / shard for shard in shards]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with the weights or the config, and not with where they lie."""
+        return digest_files([self.path / "config.json", *self.weight_files])
+
+    def record(self) -> dict[str, str | None]:
+        """Which weights these are, for a run's summary."""
+        return {"path": self.name, "commit": self.commit, "fingerprint": self.fingerprint}
+
+    def read(self, name: str) -> dict[str, Any]:
+        try:
+            return dict(read_json(self.path / name))
+        except (OSError, ValueError, TypeError) as error:
+            raise OrpoError(
+                f"Can't read {name} of {self.name}: {first_line(error)}. "
+                "Set model.path to a whole Hugging Face model."
+            ) from error
+
+    def load_tokenizer(self) -> Any:
+        # Read when transformers is imported: it hides the advice to install PyTorch.
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+        from transformers import AutoTokenizer
+
+        remedy = "Put the model's tokenizer.json and tokenizer_config.json beside its weights."
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(self.path, trust_remote_code=False)
+        except Exception as error:  # The tokenizers library raises plain Exceptions.
+            raise OrpoError(
+                f"Can't load the tokenizer of {self.name}: {first_line(error)}. {remedy}"
+            ) from error
+        # Given no files, transformers builds a tokenizer with nothing but special tokens.
+        if not hasattr(tokenizer, "backend_tokenizer") or (
+            len(tokenizer) <= len(tokenizer.all_special_ids)
+        ):
+            raise OrpoError(f"{self.name} has no usable tokenizer. {remedy}")
+        return tokenizer
+
+    def _fetch(self, patterns: list[str]) -> None:
+        if self.commit is not None and not all((self.path / name).exists() for name in patterns):
+            _download(self.name, self.commit, patterns)
+
+
+def find_model(name: str, revision: str | None = None) -> ModelFolder:
+    """`name` is a folder or a hub name. Refuses an architecture that we don't have."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        if not (path / "config.json").is_file():
+            export = path / "export"
+            remedy = f"Use {export}." if export.is_dir() else "Use a Hugging Face model folder."
+            raise OrpoError(f"model.path: {name} has no config.json. {remedy}")
+        folder = ModelFolder(name, path.resolve(), None)
+    elif path.exists():
+        raise OrpoError(f"model.path: {name} is a file. Use the folder that holds config.json.")
+    elif re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        snapshot = _download(name, revision, _SMALL_FILES)
+        folder = ModelFolder(name, snapshot, snapshot.name)
+    else:
+        raise OrpoError(f"model.path: there is no folder {name}. Give a folder or a hub name.")
+    _ = folder.spec
+    return folder
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        snapshot = snapshot_download(
+            name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+        )
+    except Exception as error:  # The hub's client and its HTTP library share no base class.
+        raise OrpoError(
+            f"model.path: {name} is not a folder here, and the hub didn't deliver it "
+            f"({first_line(error)}). Check the name, model.revision and the network; "
+            "for a gated model, run `hf auth login`."
+        ) from error
+    return Path(snapshot)

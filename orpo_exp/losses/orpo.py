@@ -1,0 +1,40 @@
+"""Odds ratio preference optimisation (Hong, Lee and Thorne, 2024)."""
+
+import jax
+import jax.numpy as jnp
+
+from orpo_exp.batch import Array, Metrics, Scores, Totals
+from orpo_exp.losses._shares import chosen_metrics, log_odds, pair_mean, pair_metrics
+
+NEEDS_PAIRS = True
+
+
+def odds_ratio_loss(
+    beta: "float | Array", policy_chosen_logps: Array, policy_rejected_logps: Array
+) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array]:
+    """From each answer's mean log-probability, [pairs], to
+
+    (beta * log sigmoid(log odds) for each pair, chosen rewards, rejected rewards,
+    mean log sigmoid(log odds), mean log odds). Rewards carry no gradient.
+    """
+    chosen = jnp.asarray(policy_chosen_logps, jnp.float32)
+    rejected = jnp.asarray(policy_rejected_logps, jnp.float32)
+    odds = log_odds(chosen, rejected)
+    ratio = jax.nn.log_sigmoid(odds)
+    chosen_rewards, rejected_rewards = jax.lax.stop_gradient((beta * chosen, beta * rejected))
+    return beta * ratio, chosen_rewards, rejected_rewards, ratio.mean(), odds.mean()
+
+
+def loss(scores: Scores, totals: Totals, *, beta: "float | Array") -> Metrics:
+    # With beta = 1 the terms are unscaled, so they can be logged whatever beta is, 0 included.
+    ratio, chosen, rejected, _, _ = odds_ratio_loss(1.0, scores.chosen_logps, scores.rejected_logps)
+    per_pair = {
+        "log_odds_ratio": ratio,
+        "rewards/chosen": beta * chosen,
+        "rewards/rejected": beta * rejected,
+        "rewards/margins": beta * (chosen - rejected),
+        "rewards/accuracies": beta * chosen > beta * rejected,
+    }
+    metrics = chosen_metrics(scores, totals) | pair_metrics(scores, totals)
+    metrics |= {name: pair_mean(values, scores, totals) for name, values in per_pair.items()}
+    return {"loss": metrics["nll_loss"] - beta * metrics["log_odds_ratio"], **metrics}

@@ -1,0 +1,12 @@
+"""Supervised fine-tuning: the likelihood of the chosen answers, or of plain text."""
+
+from orpo_exp.batch import Array, Metrics, Scores, Totals
+from orpo_exp.losses._shares import chosen_metrics
+
+NEEDS_PAIRS = False
+
+
+def loss(scores: Scores, totals: Totals, *, beta: "float | Array") -> Metrics:
+    del beta  # Accepted, so that one command or sweep can switch between losses.
+    metrics = chosen_metrics(scores, totals)
+    return {"loss": metrics["nll_loss"], **metrics}

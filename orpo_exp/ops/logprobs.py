@@ -1,0 +1,133 @@
+"""Target log-probabilities without ever holding [tokens, vocabulary] logits.
+
+Positions that have a target are moved to the front of their row. A loop then takes one chunk of
+them at a time and stops after the last, forward and backward. An inner loop takes one block of
+the vocabulary at a time.
+
+Shapes: r rows, n chunks, t tokens in a chunk over all rows, e model width, v vocabulary entries.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from orpo_exp.batch import Array
+from orpo_exp.mesh import constrain
+from orpo_exp.ops.matmul import matmul
+
+
+def tile_shape(vocab_size: int) -> tuple[int, int]:
+    """The most tokens and vocabulary entries at once. A CPU wants the logits in its cache."""
+    return (384, min(2048, vocab_size)) if jax.default_backend() == "cpu" else (512, vocab_size)
+
+
+def target_logprobs(
+    hidden: jax.Array, head: jax.Array, targets: Array, wanted: Array
+) -> tuple[jax.Array, jax.Array]:
+    """Each target's log-probability, and 1 where it was the first guess. Both are 0 if not wanted.
+
+    `hidden` is [r, length, e] and `head` [v, e]. The rest, and both results, are [r, length].
+    """
+    rows, length = targets.shape
+    chunks = -(-length // tile_shape(len(head))[0])
+    chunk = -(-length // chunks)
+    order = jnp.argsort(~wanted, axis=1)
+
+    def to_chunks(x: Array) -> jax.Array:
+        moved = jax.vmap(lambda row, index: row[index])(x, order)
+        spare = [(0, 0), (0, chunks * chunk - length)] + [(0, 0)] * (x.ndim - 2)
+        moved = jnp.pad(moved, spare).reshape(rows, chunks, chunk, *x.shape[2:])
+        return moved.swapaxes(0, 1).reshape(chunks, rows * chunk, *x.shape[2:])
+
+    def from_chunks(x: jax.Array) -> jax.Array:
+        flat = x.reshape(chunks, rows, chunk).swapaxes(0, 1).reshape(rows, -1)
+        return jnp.where(wanted, jnp.take_along_axis(flat, jnp.argsort(order), axis=1), 0)
+
+    used = -(-jnp.sum(wanted, axis=1).max() // chunk)
+    head = constrain(head, "vocab", None)  # Gathered once, before the loops rather than in them.
+    logprobs, first_guess = _reduce(to_chunks(hidden), head, to_chunks(targets), used)
+    return from_chunks(logprobs), jax.lax.stop_gradient(from_chunks(first_guess))
+
+
+class _Block:
+    """One block of the vocabulary, met by one chunk of tokens."""
+
+    def __init__(self, number: jax.Array, hidden: jax.Array, head: jax.Array) -> None:
+        self.size = tile_shape(len(head))[1]
+        # The last block moves back to fit, and hides the entries that it would repeat.
+        self.start = jnp.minimum(number * self.size, len(head) - self.size)
+        entries = self.start + jnp.arange(self.size)
+        self.entries = jnp.where(entries >= number * self.size, entries, -1)  # [v]
+        self.weights = jax.lax.dynamic_slice_in_dim(head, self.start, self.size)  # [v, e]
+        logits = constrain(matmul("te,ve->tv", hidden, self.weights), "rows", "vocab")
+        self.logits = jnp.where(self.entries >= 0, logits, -jnp.inf)  # [t, v]
+
+    @staticmethod
+    def count(head: jax.Array) -> int:
+        return -(-len(head) // tile_shape(len(head))[1])
+
+
+@jax.custom_vjp
+def _reduce(
+    hidden: jax.Array, head: jax.Array, targets: jax.Array, used: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    return _forward(hidden, head, targets, used)[0]
+
+
+def _forward(
+    hidden: jax.Array, head: jax.Array, targets: jax.Array, used: jax.Array
+) -> tuple[tuple[jax.Array, jax.Array], tuple]:
+    def reduce_chunk(i: jax.Array, results: jax.Array) -> jax.Array:
+        chunk = hidden[i]
+
+        def add_block(number: jax.Array, running: tuple) -> tuple:
+            peak, total, target = running  # Each [t].
+            block = _Block(number, chunk, head)
+            new_peak = jnp.maximum(peak, block.logits.max(axis=1))
+            added = jnp.exp(block.logits - new_peak[:, None]).sum(axis=1)
+            place = jnp.clip(targets[i] - block.start, 0, block.size - 1)
+            found = jnp.take_along_axis(block.logits, place[:, None], axis=1)[:, 0]
+            target = jnp.where(block.entries[place] == targets[i], found, target)
+            return new_peak, total * jnp.exp(peak - new_peak) + added, target
+
+        zeros = jnp.zeros(len(chunk), jnp.float32)
+        start = (zeros - jnp.inf, zeros, zeros)
+        peak, total, target = jax.lax.fori_loop(0, _Block.count(head), add_block, start)
+        found = [target - peak - jnp.log(total), target == peak, peak + jnp.log(total)]
+        return results.at[:, i].set(jnp.stack(found))
+
+    empty = jnp.zeros((3, *targets.shape), jnp.float32)
+    logprobs, first_guess, log_total = jax.lax.fori_loop(0, used, reduce_chunk, empty)
+    return (logprobs, first_guess), (hidden, head, targets, used, log_total)
+
+
+def _backward(saved: tuple, cotangents: tuple) -> tuple[jax.Array, jax.Array, None, None]:
+    hidden, head, targets, used, log_total = saved
+    d_logprobs, _ = cotangents
+
+    def add_chunk(i: jax.Array, sums: tuple) -> tuple[jax.Array, jax.Array]:
+        d_hidden, d_head = sums
+        chunk = hidden[i]
+
+        def add_block(number: jax.Array, running: tuple) -> tuple[jax.Array, jax.Array]:
+            d_chunk, d_head = running
+            block = _Block(number, chunk, head)
+            is_target = block.entries == targets[i][:, None]
+            probabilities = jnp.exp(block.logits - log_total[i][:, None])
+            d_logits = (d_logprobs[i][:, None] * (is_target - probabilities)).astype(chunk.dtype)
+            d_weights = jax.lax.dynamic_slice_in_dim(d_head, block.start, block.size)
+            d_weights += matmul("tv,te->ve", d_logits, chunk)
+            return (
+                d_chunk + matmul("tv,ve->te", d_logits, block.weights),
+                jax.lax.dynamic_update_slice_in_dim(d_head, d_weights, block.start, 0),
+            )
+
+        start = (jnp.zeros(chunk.shape, jnp.float32), d_head)
+        d_chunk, d_head = jax.lax.fori_loop(0, _Block.count(head), add_block, start)
+        return d_hidden.at[i].set(d_chunk.astype(hidden.dtype)), d_head
+
+    start = (jnp.zeros_like(hidden), jnp.zeros_like(head))
+    d_hidden, d_head = jax.lax.fori_loop(0, used, add_chunk, start)
+    return d_hidden, d_head, None, None
+
+
+_reduce.defvjp(_forward, _backward)

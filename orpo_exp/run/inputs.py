@@ -1,0 +1,94 @@
+"""What every task starts with: the model's files, its tokenizer, and the checked data."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from orpo_exp.config import Config
+from orpo_exp.data.cache import Corpus, load_corpus
+from orpo_exp.data.chat import ChatFormat, read_template
+from orpo_exp.data.check import (
+    check_corpus,
+    check_split,
+    cut_rows,
+    print_corpus_check,
+    print_split_check,
+)
+from orpo_exp.data.sources import find_source
+from orpo_exp.data.stream import Subset, split, whole
+from orpo_exp.data.tokenize import Encoder
+from orpo_exp.errors import OrpoError
+from orpo_exp.hf.folder import ModelFolder, find_model
+from orpo_exp.paths import write_jsonl
+from orpo_exp.run.folder import RunFolder
+
+_DEFAULT_MAX_LENGTH = 1024
+
+
+class Job(NamedTuple):
+    config: Config
+    resume_hint: str = "the same call, with run_dir={run_dir}"
+    sweep: str | None = None
+    data: Any = None  # Rows from Python, which stand in for `data.path`.
+    eval_data: Any = None
+
+
+@dataclass(frozen=True)
+class Inputs:
+    config: Config  # With `data.max_length` filled in.
+    model: ModelFolder
+    chat: ChatFormat
+    corpus: Corpus
+    eval_corpus: Corpus | None
+    train: Subset
+    held_out: Subset
+
+    def check(self, with_split: bool = True) -> dict[str, Any]:
+        """Print the data check, and return it as it stands in `summary.json`."""
+        checks = {"data": check_corpus(self.corpus)}
+        print_corpus_check(self.corpus.name, checks["data"])
+        if self.eval_corpus is not None:
+            checks["eval_data"] = check_corpus(self.eval_corpus)
+            print_corpus_check(f"{self.eval_corpus.name} (held out)", checks["eval_data"])
+        if with_split:
+            checks["split"] = check_split(self.train, self.held_out)
+            print_split_check(checks["split"])
+        return {"rows": checks["data"]["rows"], **checks}
+
+    def list_lost_rows(self, folder: RunFolder) -> None:
+        for prefix, corpus in (("", self.corpus), ("eval_", self.eval_corpus)):
+            if corpus is not None:
+                write_jsonl(folder.path / f"{prefix}skipped.jsonl", corpus.skipped())
+                write_jsonl(folder.path / f"{prefix}cut.jsonl", cut_rows(corpus))
+
+
+def load_inputs(job: Job, with_eval: bool = True) -> Inputs:
+    config, data = job.config, job.config.data
+    # Mistyped paths are found before the model is fetched.
+    template = read_template(data.chat_template)
+    source = find_source(data.path if job.data is None else job.data, data)
+    eval_data = job.eval_data
+    if eval_data is None:
+        eval_data = data.eval_path or (data.path if data.eval_split and source.has_splits else None)
+    eval_source = None
+    if with_eval and eval_data is not None:
+        eval_source = find_source(eval_data, data, held_out=True)
+
+    model = find_model(config.model.path, config.model.revision)
+    limit = model.spec.max_positions
+    max_length = data.max_length or min(_DEFAULT_MAX_LENGTH, limit)
+    if max_length > limit:
+        raise OrpoError(
+            f"data.max_length={max_length} is more than the {limit} tokens that {model.name} "
+            f"can take. Use data.max_length={limit} or less."
+        )
+    chat = ChatFormat(model.load_tokenizer(), data.chat_template, template)
+    encoder = Encoder(chat, max_length, model.spec.vocab_size)
+    needs_pairs = config.loss.config.needs_pairs
+    corpus = load_corpus(source, encoder, data, needs_pairs)
+    eval_corpus = load_corpus(eval_source, encoder, data, needs_pairs) if eval_source else None
+    if eval_corpus is None:
+        train, held_out = split(corpus, data.eval_fraction)
+    else:
+        train, held_out = whole(corpus), whole(eval_corpus)
+    config = replace(config, data=replace(data, max_length=max_length))
+    return Inputs(config, model, chat, corpus, eval_corpus, train, held_out)

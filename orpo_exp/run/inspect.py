@@ -1,0 +1,56 @@
+"""`task=inspect`: the data as the model will see it. It loads no weights."""
+
+from typing import Any
+
+import numpy as np
+
+from orpo_exp.console import progress_bar, say
+from orpo_exp.data.cache import Corpus
+from orpo_exp.paths import replacing, to_json
+from orpo_exp.run.folder import RunFolder
+from orpo_exp.run.inputs import Inputs, Job, load_inputs
+
+_SHOWN_EXAMPLES = 3
+_SHOWN_CHARS = 600
+
+
+def inspect(job: Job, folder: RunFolder) -> None:
+    inputs = load_inputs(job)
+    checks = inputs.check()
+    _show_examples(inputs)
+    inputs.list_lost_rows(folder)
+    _write_examples(inputs.corpus, inputs.model.spec.vocab_size, folder)
+    folder.start_summary("inspect", status="finished", **checks)
+    say(f"\nWrote examples.jsonl, skipped.jsonl, cut.jsonl and summary.json in {folder.path}")
+
+
+def _show_examples(inputs: Inputs) -> None:
+    loss, tokenizer = inputs.config.loss.config, inputs.chat.tokenizer
+    also = ", and the prompt's count in nll_loss" if loss.scores_prompt else ""
+    say(f"\nThe tokens in [[ ]] are trained as the answer{also}.")
+    for place in range(min(_SHOWN_EXAMPLES, len(inputs.corpus))):
+        prompt, chosen, rejected = inputs.corpus.example(place)
+        origin = ", ".join(f"{key} {value}" for key, value in inputs.corpus.origin(place).items())
+        say(f"\n{origin}\n  prompt    {_decode(tokenizer, prompt)}")
+        say(f"  chosen    [[{_decode(tokenizer, chosen)}]]")
+        if len(rejected):
+            text = _decode(tokenizer, rejected)
+            say(f"  rejected  [[{text}]]" if loss.needs_pairs else f"  rejected  {text}")
+
+
+def _decode(tokenizer: Any, ids: np.ndarray) -> str:
+    text = tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False)
+    if len(text) > _SHOWN_CHARS:
+        text = f"{text[: _SHOWN_CHARS // 2]} [...] {text[-_SHOWN_CHARS // 2 :]}"
+    # Line breaks matter to a template, and a file's escape codes must not reach the terminal.
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def _write_examples(corpus: Corpus, vocab_size: int, folder: RunFolder) -> None:
+    digits = np.array([str(token) for token in range(vocab_size)], object)  # Faster than json.
+    places = progress_bar("Writing", "rows", iterable=range(len(corpus)), leave=False, delay=1)
+    with replacing(folder.path / "examples.jsonl") as stream:
+        for place in places:
+            parts = corpus.example(place)._asdict().items()
+            ids = ", ".join(f'"{key}": [{", ".join(digits[part].tolist())}]' for key, part in parts)
+            stream.write(f"{to_json(corpus.origin(place))[:-1]}, {ids}}}\n")

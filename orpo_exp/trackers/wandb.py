@@ -1,0 +1,90 @@
+"""Weights & Biases. It is offline unless the user is logged in or asks, and it never prompts."""
+
+import netrc
+import os
+from typing import Any
+from urllib.parse import urlparse
+
+from orpo_exp.console import say
+from orpo_exp.errors import OrpoError, first_line
+from orpo_exp.trackers import RunInfo, Tracker, TrackerSettings
+
+
+class WandbTracker(Tracker):
+    def __init__(self, run: Any) -> None:
+        self.run = run
+        # W&B drops rows whose own step goes back, as after a resume, so ours is a field.
+        run.define_metric("step")
+        for split in ("train", "eval"):
+            run.define_metric(f"{split}/*", step_metric="step")
+
+    def log(self, split: str, step: int, metrics: dict[str, float]) -> None:
+        self.run.log({"step": step} | {f"{split}/{name}": value for name, value in metrics.items()})
+
+    def finish(self, status: str) -> None:
+        self.run.summary["status"] = status
+        self.run.finish(exit_code=0 if status in ("finished", "interrupted") else 1)
+
+
+def start(settings: TrackerSettings, run: RunInfo) -> Tracker:
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # Or even an offline run calls home.
+    import wandb
+
+    logged_in = is_logged_in()
+    mode: Any = (
+        settings.mode or os.environ.get("WANDB_MODE") or ("online" if logged_in else "offline")
+    )
+    if mode == "online" and not logged_in:
+        raise OrpoError(
+            "tracker.mode is online, but you are not logged in to W&B. "
+            "Run `wandb login`, set WANDB_API_KEY, or use tracker.mode=offline."
+        )
+
+    def chosen(value: str | None, variable: str, default: str | None) -> str | None:
+        return value or os.environ.get(variable) or default
+
+    try:
+        started = wandb.init(
+            id=chosen(None, "WANDB_RUN_ID", run.id),
+            resume="allow" if mode == "online" else None,
+            mode=mode,
+            dir=chosen(None, "WANDB_DIR", str(run.folder)),
+            project=chosen(settings.project, "WANDB_PROJECT", "orpo-exp"),
+            entity=settings.entity,
+            name=chosen(settings.name, "WANDB_NAME", run.folder.name),
+            group=chosen(settings.group, "WANDB_RUN_GROUP", run.sweep),
+            tags=settings.tags or None,
+            config=run.config,
+            allow_val_change=True,  # A resumed run may have more steps, or another mesh.
+            reinit="create_new",
+            settings=wandb.Settings(
+                silent=True,
+                console="off",
+                # W&B's system monitor asks cloud metadata addresses about the machine.
+                x_disable_stats=not settings.system_stats,
+                x_disable_meta=not settings.system_stats,
+            ),
+        )
+    except (wandb.Error, ValueError) as error:
+        raise OrpoError(
+            f"W&B didn't start: {first_line(error)}. "
+            "Check the tracker keys, or use tracker.mode=offline or tracker=none."
+        ) from error
+    if mode == "online":
+        say(f"W&B: {started.url}")
+    elif mode == "offline":
+        say(f"W&B is offline. To upload this run: wandb sync {os.path.dirname(started.dir)}")
+    return WandbTracker(started)
+
+
+def is_logged_in() -> bool:
+    """Looks where W&B's client looks. Asking the client could prompt, or contact its server."""
+    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
+        return True
+    import wandb
+
+    host = urlparse(wandb.setup().settings.base_url).netloc
+    try:
+        return host in netrc.netrc(os.environ.get("NETRC")).hosts
+    except (OSError, netrc.NetrcParseError):
+        return False
