@@ -1,0 +1,71 @@
+"""Trains with TRL's ORPOTrainer, in file order, as the outside reference for numbers and speed.
+
+It needs torch and trl, so it runs in an environment of its own: see docs/benchmarks.md.
+
+    python run_trl.py MODEL PAIRS.jsonl METRICS.jsonl '{"max_steps": 4}'
+"""
+
+import json
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import datasets
+import torch
+import transformers
+from trl.experimental.orpo import ORPOConfig, ORPOTrainer
+
+SETTINGS = {
+    "beta": 0.1,
+    "learning_rate": 1e-5,
+    "lr_scheduler_type": "constant",
+    "per_device_train_batch_size": 8,
+    "gradient_checkpointing": False,
+    "bf16": False,
+    "use_cpu": not torch.cuda.is_available(),
+    "train_sampling_strategy": "sequential",
+    "remove_unused_columns": False,
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "report_to": "none",
+}
+
+
+class Stopwatch(transformers.TrainerCallback):
+    def __init__(self) -> None:
+        self.marks: list[float] = []
+
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        self.marks.append(time.perf_counter())
+
+    on_step_end = on_step_begin
+
+
+def train(model: str, pairs: list[dict[str, str]], **settings: Any) -> list[dict[str, float]]:
+    """Each step's metrics. `settings` are ORPOConfig's."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    network = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    watch = Stopwatch()
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = ORPOTrainer(
+            network,
+            ORPOConfig(folder, **SETTINGS | settings),
+            train_dataset=datasets.Dataset.from_list(pairs),
+            processing_class=tokenizer,
+            callbacks=[watch],
+        )
+        trainer.train()
+    steps = [line for line in trainer.state.log_history if "loss" in line]
+    spans = zip(steps, watch.marks[::2], watch.marks[1::2], strict=True)
+    return [line | {"seconds": end - start} for line, start, end in spans]
+
+
+if __name__ == "__main__":
+    model, source, target, settings = sys.argv[1:]
+    with open(source, encoding="utf-8") as lines:
+        metrics = train(model, [json.loads(line) for line in lines], **json.loads(settings))
+    Path(target).write_text("".join(json.dumps(line) + "\n" for line in metrics))

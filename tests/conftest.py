@@ -1,0 +1,38 @@
+import os
+
+os.environ.update(JAX_PLATFORMS="cpu", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+# Compiling is most of these tests' time, and tiny models gain nothing from optimised code.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+
+import pytest
+
+from tests import tiny
+from tests.helpers import write_jsonl
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["ORPO_EXP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """A tiny Llama with a ChatML template."""
+    return tiny.write_model(tmp_path_factory.mktemp("model"), "llama")
+
+
+@pytest.fixture(scope="session")
+def pairs(tmp_path_factory):
+    return write_jsonl(tmp_path_factory.mktemp("data") / "pairs.jsonl", tiny.make_pairs(28))
+
+
+@pytest.fixture
+def inspect(model, tmp_path):
+    """Runs task=inspect on a file, or on rows that it first saves as JSONL."""
+    from tests.helpers import Inspected, run
+
+    def inspect(data, *overrides, model=model):
+        path = write_jsonl(tmp_path / "rows.jsonl", data) if isinstance(data, list) else data
+        return Inspected(run(tmp_path / "inspect", model, path, "task=inspect", *overrides), model)
+
+    return inspect
