@@ -22,7 +22,7 @@ model:
 data:
   path: builtin:demo            # a file, folder, glob or hub dataset
   eval_path: null               # held-out data, in the same forms
-  eval_fraction: ${demo_or:0.16,0.05}  # the share of prompts held out without eval_path
+  eval_fraction: ${demo_or:0.14,0.05}  # the share of prompts held out without eval_path
   max_length: null              # tokens in a prompt plus one answer; null is up to 1024
   shuffle: true                 # false keeps the file's order
   chat_template: auto           # auto, none (strings as they are) or a Jinja file
@@ -54,19 +54,19 @@ loss:
 optim:
   lr: ${demo_or:5e-5,1e-5}      # AdamW's peak rate
   schedule: linear              # constant, linear, cosine or inverse_sqrt
-  warmup_steps: ${demo_or:3,0}
+  warmup_steps: ${demo_or:2,0}
   weight_decay: 0.0             # biases and norms never decay
   clip_norm: 1.0                # 0 turns clipping off
 
 train:
   steps: null                   # wins over epochs when it is set
   epochs: 1
-  batch_size: 8                 # pairs in one optimiser step
+  batch_size: ${demo_or:15,8}   # pairs in one optimiser step
   microbatch_tokens: null       # slots on a device at once; null is 1024 on a CPU, else 4096
   layout: packed                # packed or padded; like microbatches, it changes no result
   remat: auto                   # what the backward pass recomputes: none, light, full or auto
-  eval_every: ${demo_or:16,200}  # in steps; 0 means only before and after
-  checkpoint_every: ${demo_or:16,200}  # in steps; 0 means only at the end
+  eval_every: ${demo_or:9,200}  # in steps; 0 means only before and after
+  checkpoint_every: 200         # in steps; 0 means only at the end
   keep_checkpoints: 3           # the latest ones, besides the best; 0 keeps them all
   seed: 0                       # decides the data order
   samples: ${demo_or:3,0}       # held-out prompts to answer before and after training

@@ -20,25 +20,26 @@ def generate(
 ) -> list[list[int]]:
     """Each answer has its end token, unless it ran out of room."""
     length = min(max(map(len, prompts)) + most_tokens, architecture.spec.max_positions)
-    answers = []
-    for prompt in prompts:
-        tokens = np.zeros((1, length), np.int32)
-        tokens[0, : len(prompt)] = prompt
-        answer: list[int] = []
-        for at in range(len(prompt), min(len(prompt) + most_tokens, length)):
-            answer.append(int(_next_token(architecture, params, tokens, at)))
-            tokens[0, at] = answer[-1]
-            if answer[-1] in end_ids:
-                break
-        answers.append(answer)
-    return answers
+    tokens = np.stack([np.pad(prompt, (0, length - len(prompt))) for prompt in prompts])
+    ends = np.array([len(prompt) for prompt in prompts])
+    going = ends < length
+    for _ in range(most_tokens):
+        if not going.any():
+            break
+        guesses = np.asarray(_next_tokens(architecture, params, tokens, ends))
+        tokens[going, ends[going]] = guesses[going]
+        ends = ends + going
+        going &= (ends < length) & ~np.isin(guesses, list(end_ids))
+    spans = zip(tokens, prompts, ends, strict=True)
+    return [row[len(prompt) : end].tolist() for row, prompt, end in spans]
 
 
 @partial(jax.jit, static_argnums=0)
-def _next_token(
-    architecture: Architecture, params: Params, tokens: jax.Array, at: int
+def _next_tokens(
+    architecture: Architecture, params: Params, tokens: jax.Array, ends: jax.Array
 ) -> jax.Array:
-    """`tokens` is [1, length], and real before `at`."""
-    model, length = architecture.bind(params), tokens.shape[1]
-    hidden = model(TokenRows(tokens, jnp.arange(length)[None], jnp.full((1, length), length)))
-    return model.logits(jax.lax.dynamic_slice_in_dim(hidden, at - 1, 1, axis=1)).argmax()
+    """`tokens` is [rows, length], and real before `ends`, [rows]."""
+    model, (rows, length) = architecture.bind(params), tokens.shape
+    positions = jnp.tile(jnp.arange(length), (rows, 1))
+    hidden = model(TokenRows(tokens, positions, jnp.full_like(tokens, length)))
+    return model.logits(hidden[jnp.arange(rows), ends - 1][:, None])[:, 0].argmax(axis=-1)

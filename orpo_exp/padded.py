@@ -116,7 +116,7 @@ def concatenated_forward(
     return logps[:pairs], logps[pairs:], logits[:pairs], logits[pairs:], nll, accuracy
 
 
-def _is_predicted(real: Array) -> jax.Array:
+def _is_predicted(real: jax.Array) -> jax.Array:
     """The real tokens that follow another: all but each sequence's first."""
     return real & jnp.pad(real[:, :-1], ((0, 0), (1, 0)))
 

@@ -1,7 +1,7 @@
 """The training state: weights, optimiser state and step count, laid out on a mesh."""
 
 import os
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +39,7 @@ class TrainState(struct.PyTreeNode):
         return self.replace(params=params, opt_state=opt_state, step=self.step + 1)
 
 
-def default_dtype() -> str:
+def default_dtype() -> Literal["float32", "bfloat16"]:
     return "float32" if jax.default_backend() == "cpu" else "bfloat16"
 
 

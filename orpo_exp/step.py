@@ -26,7 +26,7 @@ def add_gradients(
     beta: Any,
     loss: LossConfig,
 ) -> tuple[Params, Metrics]:
-    """Add one microbatch's share of the step's gradient to `grads`, and give its metrics' shares."""
+    """Add one microbatch's share of the gradient to `grads`, and give its metrics' shares."""
 
     def objective(params: Params) -> tuple[jax.Array, Metrics]:
         shares = loss_shares(loss, score(params), totals, beta)
@@ -35,7 +35,7 @@ def add_gradients(
     value, backward, shares = jax.vjp(objective, params, has_aux=True)
     # Through refs each layer adds to `grads` in place, with no second copy of the gradient.
     sums = jax.tree.map(jax.new_ref, grads)
-    backward.with_refs(sums)(jnp.ones_like(value))
+    backward.with_refs(sums)(jnp.ones_like(value))  # type: ignore[attr-defined]
     return jax.tree.map(jax.freeze, sums), shares
 
 

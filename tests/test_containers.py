@@ -92,7 +92,8 @@ def test_text_stays_as_typed_however_it_is_saved(name, inspect, tmp_path):
 
 
 def test_bare_json_values_stay_as_typed(inspect, tmp_path):
-    text = '{"prompt": 1e3, "chosen": 1.50, "rejected": true}\n{"PROMPT": 1, "Chosen": 2, "rejected": 3}'
+    text = '{"prompt": 1e3, "chosen": 1.50, "rejected": true}\n'
+    text += '{"PROMPT": 1, "Chosen": 2, "rejected": 3}'
     found = inspect(save(tmp_path, "a.jsonl", text))
     assert found.texts == [chat_pair("1e3", "1.50", "true"), chat_pair("1", "2", "3")]
 
@@ -201,7 +202,7 @@ def test_saved_datasets_and_their_splits(inspect, tmp_path):
     assert found.texts == [EXPECTED[3], EXPECTED[2]]
     assert found.summary["split"]["eval"] == 1
     assert inspect(tmp_path / "two", "data.split=test").texts == EXPECTED[:1]
-    with pytest.raises(OrpoError, match="no split 'dev'. It has: test, train"):
+    with pytest.raises(OrpoError, match=r"no split 'dev'\. It has: test, train"):
         inspect(tmp_path / "two", "data.split=dev")
 
 

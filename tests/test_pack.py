@@ -17,7 +17,7 @@ def random_plan(seed):
         for _ in range(random.randint(1, 20))
     ]
     sizes = [slots_needed(example) for example in examples]
-    limit, devices = random.choice([1, 50, 100, 256, 1000]), random.randint(1, 5)
+    limit, devices = int(random.choice([1, 50, 100, 256, 1000])), random.randint(1, 5)
     plan = plan_rows(sizes, row_lengths(limit, max(sizes)), limit, devices)
     return examples, sizes, limit, devices, plan
 

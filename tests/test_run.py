@@ -173,7 +173,8 @@ def test_a_finished_run_changes_nothing(copy, model, pairs, capsys):
 @pytest.mark.parametrize(
     "change",
     "optim.lr=1 loss.beta=2 train.seed=1 train.batch_size=5 train.steps=4 data.max_length=30 "  # noqa: SIM905
-    "data.eval_fraction=0.2 data.chat_template=none model.dtype=bfloat16 task=inspect task=eval".split(),
+    "data.eval_fraction=0.2 data.chat_template=none model.dtype=bfloat16 "
+    "task=inspect task=eval".split(),
 )
 def test_a_change_to_the_result_is_refused_by_name(change, copy, model, pairs):
     before = contents(copy)

@@ -78,9 +78,7 @@ def print_corpus_check(name: str, check: dict[str, Any]) -> None:
         say(f"  note        {found['rows']:,} row(s) {note} (first: row {found['first_row']})")
     if check["chosen_longer"] is not None:
         longer, shorter = check["chosen_longer"], check["chosen_shorter"]
-        say(
-            f"  length      the chosen answer is longer in {longer:.0%} of pairs, shorter in {shorter:.0%}"
-        )
+        say(f"  length      chosen is longer in {longer:.0%} of pairs, shorter in {shorter:.0%}")
         if max(longer, shorter) >= _LOPSIDED and rows["used"] >= 20:
             warn("length alone predicts most preferences here, so the model may learn only that.")
     if rows["skipped"] > rows["used"]:

@@ -85,7 +85,7 @@ def _fill_rows(
 
 
 def _best_subset(sizes: Sequence[int], pairs: list[int], room: int) -> list[int]:
-    """The pairs that fill `room` best. Bit n of `sums[k]` says that some of the first k sum to n."""
+    """The pairs that fill `room` best. Bit n of `sums[k]` means some of the first k sum to n."""
     sums, within_room = [1], (2 << room) - 1
     for pair in pairs:
         if sums[-1] >> room:

@@ -89,3 +89,11 @@ def as_text(value: Any, what: str) -> str:
     if isinstance(value, bytes | Mapping | list | tuple):
         raise SkipRow(f"{what} is a {type(value).__name__}, not text or messages")
     return str(value)
+
+
+def shared_length(first: list[int], second: list[int]) -> int:
+    """How many ids both begin with."""
+    if second[: len(first)] == first:
+        return len(first)
+    differs = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differs, len(second))

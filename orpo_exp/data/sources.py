@@ -101,7 +101,7 @@ def _from_saved(name: str, path: Path, settings: DataSettings, held_out: bool) -
     from datasets import DatasetDict, load_from_disk
 
     try:
-        saved = load_from_disk(glob.escape(str(path)) if "[" in str(path) else str(path))
+        saved = load_from_disk(str(path))
     except (OSError, ValueError, KeyError, IndexError) as error:
         raise OrpoError(
             f"{name} is not a whole save_to_disk folder ({first_line(error)}). Save it again."

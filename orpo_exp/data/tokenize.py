@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from orpo_exp.batch import Example
 from orpo_exp.data.chat import ChatFormat, Rendered
-from orpo_exp.data.rows import Sample, SkipRow, TokenSample
+from orpo_exp.data.rows import Sample, SkipRow, TokenSample, shared_length
 
 Ids = list[int]
 
@@ -77,7 +77,7 @@ class Encoder:
         found = islice(tokens, 1 + len(text.wholes))
         prompt, *wholes = (self._start_once(ids, text.start_ids) for ids in found)
         # A token that spans the seam differs from the prompt's own, and so goes to the answers.
-        shared = min(_shared_length(prompt, whole) for whole in wholes)
+        shared = min(shared_length(prompt, whole) for whole in wholes)
         answers = [[*whole[shared:], text.end_id] for whole in wholes]
         notes = [*sample.notes, *_oddities(sample, text)]
         examples, lengths = self._fit(prompt[:shared], answers, split=sample.prompt is None)
@@ -157,13 +157,6 @@ def windows(start: Ids, text: Ids, window: int, repeat_start: bool) -> Iterator[
 
 def _example(prompt: Ids, chosen: Ids, rejected: Ids) -> Example:
     return Example(*(np.array(ids, np.int32) for ids in (prompt, chosen, rejected)))
-
-
-def _shared_length(prompt: Ids, whole: Ids) -> int:
-    if whole[: len(prompt)] == prompt:
-        return len(prompt)
-    differs = (at for at, (a, b) in enumerate(zip(prompt, whole, strict=False)) if a != b)
-    return next(differs, len(whole))
 
 
 def _hash(text: str) -> int:

@@ -61,8 +61,8 @@ class ModelFolder:
                 f"{self.name} has no {SINGLE_FILE}. Pickled weights (pytorch_model.bin, *.pt) are "
                 "never read, because loading them can run code. If you trust them, convert them "
                 "where torch and transformers are installed, and set model.path to the result:\n"
-                f"  AutoModelForCausalLM.from_pretrained('{self.name}').save_pretrained('converted')"
-                f"\n  AutoTokenizer.from_pretrained('{self.name}').save_pretrained('converted')"
+                f"  AutoModelForCausalLM.from_pretrained('{self.name}').save_pretrained('safe')\n"
+                f"  AutoTokenizer.from_pretrained('{self.name}').save_pretrained('safe')"
             )
         shards = sorted(set(self.read(INDEX_FILE).get("weight_map", {}).values()))
         self._fetch(shards)
@@ -135,10 +135,21 @@ def find_model(name: str, revision: str | None = None) -> ModelFolder:
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class PatientBar(tqdm):
+        """Stays out of sight when the files are already here."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"delay": 2})
 
     try:
         snapshot = snapshot_download(
-            name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+            name,
+            revision=revision,
+            allow_patterns=patterns,
+            ignore_patterns=["*/*"],
+            tqdm_class=PatientBar,
         )
     except Exception as error:  # The hub's client and its HTTP library share no base class.
         raise OrpoError(

@@ -21,8 +21,8 @@ def odds_ratio_loss(
     rejected = jnp.asarray(policy_rejected_logps, jnp.float32)
     odds = log_odds(chosen, rejected)
     ratio = jax.nn.log_sigmoid(odds)
-    chosen_rewards, rejected_rewards = jax.lax.stop_gradient((beta * chosen, beta * rejected))
-    return beta * ratio, chosen_rewards, rejected_rewards, ratio.mean(), odds.mean()
+    chosen_rewards, rejected_rewards = jax.lax.stop_gradient((chosen * beta, rejected * beta))
+    return ratio * beta, chosen_rewards, rejected_rewards, ratio.mean(), odds.mean()
 
 
 def loss(scores: Scores, totals: Totals, *, beta: "float | Array") -> Metrics:

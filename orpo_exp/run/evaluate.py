@@ -26,7 +26,8 @@ def evaluate(
 ) -> tuple[dict[str, float], Scores]:
     """The metrics of the subset taken as one step, and its scores in order."""
     began, parts, stride = time.perf_counter(), [], _PAIRS_AT_ONCE * layout.devices
-    with progress_bar("Evaluating", "pairs", total=len(subset), leave=False, delay=1) as bar:
+    # `disable=None` keeps a bar inside the training bar out of log files.
+    with progress_bar("Evaluating", "pairs", total=len(subset), leave=False, disable=None) as bar:
         for start in range(0, len(subset), stride):
             examples = subset.examples(start, start + stride)
             parts.append(layout.score(params, examples))

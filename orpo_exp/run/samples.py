@@ -9,7 +9,7 @@ from orpo_exp.generate import generate
 from orpo_exp.models.decoder import Architecture
 from orpo_exp.run.inputs import Inputs
 
-_ANSWER_TOKENS = 32
+_ANSWER_TOKENS = 24
 
 
 def sample_answers(

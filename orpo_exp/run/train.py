@@ -43,9 +43,7 @@ def train(job: Job, folder: RunFolder) -> None:
         check_resumable(folder, config, identity, total_steps)
         if folder.summary["status"] == "finished" and folder.summary["total_steps"] == total_steps:
             say(f"The run in {folder.path} is already finished, and stays as it is.")
-            say(
-                "More train.steps or train.epochs would reopen it, and task=export exports it again."
-            )
+            say("More steps or epochs would reopen it, and task=export exports it again.")
             return
 
     checks = inputs.check()

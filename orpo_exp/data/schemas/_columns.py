@@ -61,9 +61,9 @@ class Context:
 
 def _texts(column: Column, rows: Iterable[Row]) -> Iterator[str]:
     for row in rows:
-        if not isinstance(column.get(row.cells), list | dict | bytes):
-            if text := column.text_or_empty(row.cells).strip():
-                yield text
+        is_nested = isinstance(column.get(row.cells), list | dict | bytes)
+        if not is_nested and (text := column.text_or_empty(row.cells).strip()):
+            yield text
 
 
 def override(role: str, name: str) -> str:
@@ -124,9 +124,10 @@ class Columns:
         return self.overrides.keys() <= self.taken.keys()
 
     def describe(self, schema: str) -> str:
+        keys = list(self.by_key)
         roles = ", ".join(
             role if column.name == role else f"{role} = {column.name}"
-            for role, column in self.taken.items()
+            for role, column in sorted(self.taken.items(), key=lambda item: keys.index(item[1].key))
         )
         unused = [column.name for column in self.free() if self.values(column)]
         return f"{schema} (columns: {roles}" + (

@@ -106,7 +106,7 @@ def _by_winner(columns: Columns, sides: Sides, marks: Marks) -> Judge | None:
 
 def _meanings(sides: Sides, marks: Marks, seen: set[str]) -> dict[str, bool]:
     """Each way to name a side. A bare 0 or 1 names none, unless the columns are numbered so."""
-    meanings = {}
+    meanings: dict[str, bool] = {}
     for first, side, mark in zip((True, False), sides, marks, strict=True):
         words = ["a", "first", "left"] if first else ["b", "second", "right"]
         if marks[0] != marks[1] and set(marks) <= set("ab012"):

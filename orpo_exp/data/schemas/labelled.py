@@ -15,14 +15,14 @@ _PAIR_COLUMNS = {*_names.CHOSEN, *_names.REJECTED, "role"}
 def recognise(columns: Columns) -> Reader | None:
     if "label" not in columns.overrides and columns.by_key.keys() & _PAIR_COLUMNS:
         return None  # A file of pairs that lacks a column is not labelled text.
-    label = columns.find("label", ["labeltext", "labelname"], _names.LABEL, ["target"])
+    label = columns.find("label", _names.LABEL, ["target"])
+    spelled_out = columns.by_key.get("labeltext") or columns.by_key.get("labelname")
+    if spelled_out and "label" not in columns.overrides:
+        label = columns.take("label", spelled_out)
     text = columns.find("text", _names.TEXT, ["prompt", "input", *_names.PROMPT])
-    if label and label.key == "label" and "label" not in columns.overrides:
-        if spelled_out := columns.by_key.get("labeltext") or columns.by_key.get("labelname"):
-            label = columns.take("label", spelled_out)
-    if text and not columns.context.needs_pairs and "label" not in columns.overrides:
-        if label is None or label.key not in ("label", "labels", "labeltext", "labelname"):
-            return None  # Texts to learn from, with some facts about them.
+    is_meant = "label" in columns.overrides or (label and label.key.startswith("label"))
+    if text and not is_meant and not columns.context.needs_pairs:
+        return None  # Texts to learn from, with some facts about them.
     text = text or _only(columns, "text", [c for c in columns.free() if _is_prose(columns, c)])
     label = label or _only(columns, "label", [c for c in columns.free() if _repeats(columns, c)])
     if text is None or label is None:

@@ -1,10 +1,9 @@
 """Pairs that are already token ids: our own `examples.jsonl`, or what other trainers prepare."""
 
 import re
-from os.path import commonprefix
 from typing import Any
 
-from orpo_exp.data.rows import Cells, SkipRow, TokenSample
+from orpo_exp.data.rows import Cells, SkipRow, TokenSample, shared_length
 from orpo_exp.data.schemas._columns import Column, Columns, Reader
 from orpo_exp.data.schemas._prompts import require_sft
 
@@ -19,9 +18,9 @@ def _is_ids(value: Any) -> bool:
 def _find(columns: Columns, role: str) -> Column | None:
     """Text often stands beside its ids. A cell of a CSV file counts only under a name for ids."""
     for suffix in ("ids", "inputids", "tokenids", "tokens"):
-        if role not in columns.overrides and (column := columns.by_key.get(role + suffix)):
-            if not columns.values(column) or columns.mostly(column, _spells_ids):
-                return columns.take(role, column)
+        column = None if role in columns.overrides else columns.by_key.get(role + suffix)
+        if column and (not columns.values(column) or columns.mostly(column, _spells_ids)):
+            return columns.take(role, column)
     column = columns.find(role)
     return column if column and columns.mostly(column, _is_ids) else None
 
@@ -64,7 +63,7 @@ def recognise(columns: Columns) -> Reader | None:
             answers.append(sequence(rejected, cells))
         start = sequence(prompt, cells) if prompt else []
         if prompt is None and len(answers) > 1:
-            start = list(commonprefix(answers))
+            start = answers[0][: shared_length(*answers)]
             if labels:  # They mark the prompt, so the answers may begin alike.
                 marks = _ids(labels, cells)
                 start = start[: next((i for i, mark in enumerate(marks) if mark >= 0), 0)]
