@@ -86,17 +86,14 @@ def _explain(error: Exception) -> OrpoError:
             f"Can't read the override {error.override}. Write key=value, and quote a value with "
             "special characters twice: \"key='a value'\"."
         )
-    if isinstance(error, MissingConfigException) and error.options:
-        group, _, name = (error.missing_cfg_file or "").rpartition("/")
-        own = (
-            f" For your own, set {group}.path." if "/" in name or group in ("model", "data") else ""
-        )
+    if isinstance(error, MissingConfigException) and "/" in (error.missing_cfg_file or ""):
+        group, _, name = str(error.missing_cfg_file).partition("/")
+        presets = sorted(file.stem for file in (conf_folder() / group).glob("*.yaml"))
+        own = f" For a path or a hub name, use {group}.path={name}." * (group in ("model", "data"))
         return OrpoError(
-            f"{group}={name} is not a preset.{did_you_mean(name, error.options)} "
-            f"The presets are: {', '.join(error.options)}.{own}"
+            f"{group}={name} is not a preset.{did_you_mean(name, presets)} "
+            f"The presets are: {', '.join(presets)}.{own}"
         )
-    if found := re.search(r"Could not find '(model|data)/(.*)'", message):
-        return OrpoError(f"{found[1]}={found[2]} is not a preset. Use {found[1]}.path={found[2]}.")
     if found := re.search(r"Could not override '([^']*)'", message):
         return unknown_key(found[1], _known_keys())
     if found := re.search(r"Ambiguous value for argument '(.*)'", message):

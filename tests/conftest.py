@@ -1,8 +1,14 @@
 import os
+import tempfile
 
 os.environ.update(JAX_PLATFORMS="cpu", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 # Compiling is most of these tests' time, and tiny models gain nothing from optimised code.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+# Workers and the processes that tests start inherit this, and so compile each program once.
+if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+    _compiled = tempfile.TemporaryDirectory()
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = _compiled.name
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
 
 import pytest
 

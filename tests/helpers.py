@@ -48,11 +48,11 @@ def run(run_dir, model, data, *overrides):
 
 
 def start(*words, cwd=None, **environment):
-    """`python -m orpo_exp`, as a real process."""
+    """`python -m orpo_exp`, as a real process. A variable given as None is unset."""
     return subprocess.Popen(
         [sys.executable, "-m", "orpo_exp", *map(str, words)],
         cwd=cwd,
-        env=os.environ | environment,
+        env={k: v for k, v in (os.environ | environment).items() if v is not None},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

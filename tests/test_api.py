@@ -112,7 +112,7 @@ def test_a_users_optimiser_keeps_its_own_rate(model, batch):
     before = load_state(model, tx=optax.sgd(0.5))
     after, found = orpo_step(before, batch | {"ids": ["a"] * 8}, forward, 0.1, lambda step: 123.0)
     moved = optax.tree.norm(optax.tree.sub(after.params, before.params))
-    assert moved == pytest.approx(0.5 * found["grad_norm"], rel=1e-4)
+    assert moved == pytest.approx(0.5 * float(found["grad_norm"]), rel=1e-4)
     assert found["learning_rate"] == 123
 
 
@@ -129,7 +129,7 @@ def test_padding_has_no_effect_on_either_side(model, batch):
 
     found = orpo_step(state, batch, forward, mode="eval", loss_config=LossConfig("response"))
     counts = (batch["chosen_labels"] != -100).sum(axis=1)
-    assert found["nll_loss"] == pytest.approx(-plain[0] @ counts / counts.sum(), rel=1e-5)
+    assert found["nll_loss"] == pytest.approx(float(-plain[0] @ counts / counts.sum()), rel=1e-5)
     with pytest.raises(ValueError, match="padding_value"):
         forward(state, batch, padding_value=None)
 

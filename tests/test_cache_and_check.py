@@ -50,10 +50,10 @@ def test_a_damaged_entry_is_rebuilt(inspect, tmp_path, monkeypatch):
 
 
 def test_the_split_goes_by_the_raw_prompt_alone(inspect, tmp_path):
-    rows = [ROW | {"prompt": f"Q{n % 100}", "chosen": f"A{n}"} for n in range(200)]
+    rows = [ROW | {"prompt": f"Q{n % 1000}", "chosen": f"A{n}"} for n in range(2000)]
     split = inspect(rows, "data.eval_fraction=0.3").summary["split"]
     assert split["prompts_in_both"] == 0
-    assert 40 < split["eval"] < 80
+    assert 500 < split["eval"] < 700
     as_messages = [row | {"prompt": [{"role": "user", "content": row["prompt"]}]} for row in rows]
     model = tiny.write_model(tmp_path / "m", "gpt2", template=None)
     other = inspect(as_messages[::-1], "data.eval_fraction=0.3 train.seed=9", model=model)

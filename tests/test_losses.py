@@ -49,7 +49,9 @@ def test_shares_add_up_however_a_step_is_split_and_filler_adds_nothing(name, see
     pieces = [shares(parts == part) for part in range(4)]
     assert not any(pieces[3].values())
     for key, value in shares(parts >= 0).items():
-        assert sum(piece[key] for piece in pieces) == pytest.approx(value, rel=1e-5, abs=1e-6)
+        assert sum(piece[key] for piece in pieces) == pytest.approx(
+            float(value), rel=1e-5, abs=1e-6
+        )
 
 
 @pytest.mark.parametrize("schedule", ["constant", "linear", "cosine", "inverse_sqrt"])

@@ -37,7 +37,7 @@ SETTINGS = (
 def finished(model, pairs, tmp_path_factory):
     run_dir = tmp_path_factory.mktemp("finished")
     words = arguments(run_dir, model, pairs, SETTINGS, "tracker=wandb tracker.group=tests")
-    output = command(*words, WANDB_MODE="", WANDB_API_KEY="", NETRC=str(run_dir / "no-netrc"))
+    output = command(*words, WANDB_MODE=None, WANDB_API_KEY=None, NETRC=str(run_dir / "no-netrc"))
     assert "W&B is offline" in output
     assert "Held-out accuracy" in output
     return run_dir
@@ -121,7 +121,7 @@ def test_the_offline_wandb_run_holds_every_metric_and_the_config(finished):
 def test_online_without_a_login_is_refused_without_a_prompt(model, pairs, tmp_path):
     words = arguments(tmp_path, model, pairs, "tracker=wandb tracker.mode=online")
     nowhere = {"NETRC": str(tmp_path / "none"), "WANDB_BASE_URL": "http://127.0.0.1:9"}
-    assert "wandb login" in command(*words, status=1, WANDB_API_KEY="", **nowhere)
+    assert "wandb login" in command(*words, status=1, WANDB_API_KEY=None, **nowhere)
 
 
 @pytest.mark.parametrize(

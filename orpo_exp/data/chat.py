@@ -46,6 +46,7 @@ class ChatFormat:
         self.is_built_in = template is None
         self.wraps_strings = template is not None and choice != "none"
         self.template = template or ("{{ bos_token }}" if self.start_ids else "") + PLAIN_TEMPLATE
+        self._dated_template = _with_fixed_date(self.template)
         try:
             self._probe()
         except SkipRow as error:
@@ -151,13 +152,21 @@ class ChatFormat:
             # transformers renders in Jinja's immutable sandbox, as it will at inference.
             return self.tokenizer.apply_chat_template(
                 messages,
-                chat_template=self.template,
+                chat_template=self._dated_template,
                 add_generation_prompt=ask,
                 tokenize=False,
-                strftime_now=TODAY.strftime,
             )
         except Exception as error:  # A template is a program, and can fail in any way.
             raise SkipRow(f"the chat template refused it: {first_line(error)}") from error
+
+
+def _with_fixed_date(template: str) -> str:
+    """The sandbox takes no functions from outside, so a macro stands in for the real clock."""
+    if "strftime_now" not in template:
+        return template
+    codes = [f"%{code}" for code in (*"aAbBcdDeFHIjmMpSTwxXyYzZ", "-d", "-m")]
+    filled = "".join(f" | replace('{code}', '{TODAY.strftime(code)}')" for code in codes)
+    return "{% macro strftime_now(format) %}{{ format" + filled + " }}{% endmacro %}" + template
 
 
 def _model_template(tokenizer: Any) -> str | None:

@@ -6,7 +6,7 @@ from typing import Any
 from urllib.parse import urlparse
 
 from orpo_exp.console import say
-from orpo_exp.errors import OrpoError, first_line
+from orpo_exp.errors import OrpoError
 from orpo_exp.trackers import RunInfo, Tracker, TrackerSettings
 
 
@@ -30,20 +30,11 @@ def start(settings: TrackerSettings, run: RunInfo) -> Tracker:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # Or even an offline run calls home.
     import wandb
 
-    logged_in = is_logged_in()
-    mode: Any = (
-        settings.mode or os.environ.get("WANDB_MODE") or ("online" if logged_in else "offline")
-    )
-    if mode == "online" and not logged_in:
-        raise OrpoError(
-            "tracker.mode is online, but you are not logged in to W&B. "
-            "Run `wandb login`, set WANDB_API_KEY, or use tracker.mode=offline."
-        )
-
     def chosen(value: str | None, variable: str, default: str | None) -> str | None:
         return value or os.environ.get(variable) or default
 
     try:
+        mode = _pick_mode(settings.mode, wandb.setup().settings)
         started = wandb.init(
             id=chosen(None, "WANDB_RUN_ID", run.id),
             resume="allow" if mode == "online" else None,
@@ -67,24 +58,31 @@ def start(settings: TrackerSettings, run: RunInfo) -> Tracker:
         )
     except (wandb.Error, ValueError) as error:
         raise OrpoError(
-            f"W&B didn't start: {first_line(error)}. "
-            "Check the tracker keys, or use tracker.mode=offline or tracker=none."
+            f"W&B didn't start: {' '.join(str(error).split())[:300].rstrip('.')}. Check the "
+            "tracker keys and WANDB_* variables, or use tracker.mode=offline or tracker=none."
         ) from error
     if mode == "online":
         say(f"W&B: {started.url}")
-    elif mode == "offline":
+    elif started.offline:
         say(f"W&B is offline. To upload this run: wandb sync {os.path.dirname(started.dir)}")
     return WandbTracker(started)
 
 
-def is_logged_in() -> bool:
+def _pick_mode(asked: str | None, theirs: Any) -> Any:
+    """`theirs` are W&B's own settings, from its variables and files. They default to online."""
+    mode = asked or theirs.mode
+    if mode != "online" or _is_logged_in(theirs.base_url):
+        return mode
+    if asked or os.environ.get("WANDB_MODE"):
+        raise ValueError("online needs a login, so run `wandb login` or set WANDB_API_KEY")
+    return "offline"
+
+
+def _is_logged_in(server: str) -> bool:
     """Looks where W&B's client looks. Asking the client could prompt, or contact its server."""
     if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
         return True
-    import wandb
-
-    host = urlparse(wandb.setup().settings.base_url).netloc
     try:
-        return host in netrc.netrc(os.environ.get("NETRC")).hosts
+        return urlparse(server).netloc in netrc.netrc(os.environ.get("NETRC")).hosts
     except (OSError, netrc.NetrcParseError):
         return False
