@@ -1,7 +1,10 @@
 """From a row to tokens."""
 
+import json
+
 import numpy as np
 import pytest
+from transformers import AutoTokenizer
 
 from orpo_exp.data.tokenize import cut
 from orpo_exp.errors import OrpoError
@@ -36,6 +39,22 @@ def test_any_seam_gives_the_tokens_of_the_joined_text(inspect):
             assert prompt + answer == [*start, *found.encode(row["prompt"] + row[side]), END]
         moved += len(prompt) < len(alone)
     assert moved > 20  # Tokens did span seams.
+
+
+@pytest.mark.parametrize("greedy_end", [False, True])
+def test_chats_give_the_tokens_that_transformers_gives(greedy_end, inspect, tmp_path):
+    """With a tokenizer like Llama's, which treats a text's first word differently."""
+    model, spec = tiny.write_model(tmp_path / "m", "llama"), tiny.golden("tokenizer")
+    metaspace = {"type": "Metaspace", "replacement": "Ġ", "prepend_scheme": "first"}
+    spec["added_tokens"][END] |= {"lstrip": greedy_end, "rstrip": greedy_end}
+    (model / "tokenizer.json").write_text(json.dumps(spec | {"pre_tokenizer": metaspace}))
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    texts = [text + " " for row in tiny.make_pairs(5) for text in row.values()]
+    turns = [{"role": ("user", "assistant")[n % 2], "content": t} for n, t in enumerate(texts)]
+    rows = [pair(turns[:n], " the sea", "north") for n in (1, 3, 9)]
+    for row, (prompt, chosen, _) in zip(rows, inspect(rows, model=model).ids, strict=True):
+        chat = [*row["prompt"], {"role": "assistant", "content": row["chosen"]}]
+        assert prompt + chosen == tokenizer.apply_chat_template(chat)["input_ids"]
 
 
 def test_a_shared_opening_belongs_to_the_answers(inspect):

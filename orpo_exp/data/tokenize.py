@@ -2,7 +2,6 @@
 
 import unicodedata
 from collections.abc import Iterator
-from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -39,22 +38,21 @@ class Encoder:
         self.backend = Tokenizer.from_str(chat.tokenizer.backend_tokenizer.to_str())
         self.backend.no_padding()  # A tokenizer.json can have these switched on.
         self.backend.no_truncation()
+        # Text is split at such a token before anything else, so no token reaches across it.
+        end = self.backend.get_added_tokens_decoder().get(chat.end_id)
+        self._barrier = end.content if end and not (end.normalized or end.single_word) else None
 
     def encode(self, samples: list[Sample | TokenSample]) -> list[Encoded | SkipRow]:
         """Each sample's tokens, or why it has none. All the texts are tokenised in one call."""
         rendered = [self._render(sample) for sample in samples]
-        texts = [
-            text for r in rendered if isinstance(r, Rendered) for text in (r.prompt, *r.wholes)
-        ]
-        encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
-        tokens = (encoding.ids for encoding in encodings)
+        tokens = self._tokenise([text for text in rendered if isinstance(text, Rendered)])
         results: list[Encoded | SkipRow] = []
         for sample, text in zip(samples, rendered, strict=True):
             try:
                 if isinstance(sample, TokenSample):
                     results.append(self._from_ids(sample))
                 elif isinstance(text, Rendered):
-                    results.append(self._from_text(sample, text, tokens))
+                    results.append(self._from_text(sample, text, next(tokens)))
                 elif text is not None:
                     results.append(text)
             except SkipRow as skip:
@@ -73,9 +71,27 @@ class Encoder:
             return skip
         return rendered
 
-    def _from_text(self, sample: Sample, text: Rendered, tokens: Iterator[Ids]) -> Encoded:
-        found = islice(tokens, 1 + len(text.wholes))
-        prompt, *wholes = (self._start_once(ids, text.start_ids) for ids in found)
+    def _tokenise(self, rendered: list[Rendered]) -> Iterator[list[Ids]]:
+        """Each prompt's ids, then its wholes'. The turns that they share are tokenised once."""
+        starts = [self._last_shared_barrier(text) for text in rendered]
+        pieces = [
+            piece
+            for text, start in zip(rendered, starts, strict=True)
+            for piece in (text.prompt, *(whole[start:] for whole in text.wholes))
+        ]
+        encodings = iter(self.backend.encode_batch_fast(pieces, add_special_tokens=False))
+        for text, start in zip(rendered, starts, strict=True):
+            prompt = next(encodings).ids
+            shared = prompt[: -1 - prompt[::-1].index(self.chat.end_id)] if start else []
+            yield [prompt, *(shared + next(encodings).ids for _ in text.wholes)]
+
+    def _last_shared_barrier(self, text: Rendered) -> int:
+        before, barrier, _ = text.prompt.rpartition(self._barrier or "\0")
+        is_shared = all(whole.startswith(before + barrier) for whole in text.wholes)
+        return len(before) if self._barrier and is_shared else 0
+
+    def _from_text(self, sample: Sample, text: Rendered, tokens: list[Ids]) -> Encoded:
+        prompt, *wholes = (self._start_once(ids, text.start_ids) for ids in tokens)
         # A token that spans the seam differs from the prompt's own, and so goes to the answers.
         shared = min(shared_length(prompt, whole) for whole in wholes)
         answers = [[*whole[shared:], text.end_id] for whole in wholes]

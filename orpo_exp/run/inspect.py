@@ -47,10 +47,15 @@ def _decode(tokenizer: Any, ids: np.ndarray) -> str:
 
 
 def _write_examples(corpus: Corpus, vocab_size: int, folder: RunFolder) -> None:
-    digits = np.array([str(token) for token in range(vocab_size)], object)  # Faster than json.
+    # A table look-up is ten times as fast as json. NumPy pads each entry with NULs.
+    digits = np.array([f"{token}, " for token in range(vocab_size)], np.bytes_)
+
+    def spell(ids: np.ndarray) -> str:
+        return digits[ids].tobytes().translate(None, b"\0").decode()[:-2]
+
     places = progress_bar("Writing", "rows", iterable=range(len(corpus)), leave=False, delay=1)
     with replacing(folder.path / "examples.jsonl") as stream:
         for place in places:
             parts = corpus.example(place)._asdict().items()
-            ids = ", ".join(f'"{key}": [{", ".join(digits[part].tolist())}]' for key, part in parts)
+            ids = ", ".join(f'"{key}": [{spell(part)}]' for key, part in parts)
             stream.write(f"{to_json(corpus.origin(place))[:-1]}, {ids}}}\n")
