@@ -54,6 +54,8 @@ SAVED = {
     "no_ending": JSONL,
     "array.json": json.dumps(ROWS, indent=1),
     "array.jsonl": json.dumps(ROWS)[:-1] + ",]",
+    "pasted.jsonl": f"```json\n// An export\n{JSONL}```\n",
+    "list_first.jsonl": JSONL.replace('{"prompt"', '{"items": [1], "prompt"'),
     "wrapped.json": json.dumps({"data": ROWS}),
     "extras.jsonl": "\n".join(
         json.dumps(row | {"x": extra})
@@ -96,6 +98,13 @@ def test_bare_json_values_stay_as_typed(inspect, tmp_path):
     text += '{"PROMPT": 1, "Chosen": 2, "rejected": 3}'
     found = inspect(save(tmp_path, "a.jsonl", text))
     assert found.texts == [chat_pair("1e3", "1.50", "true"), chat_pair("1", "2", "3")]
+
+
+def test_invisible_differences_are_kept_and_reported(inspect):
+    prompts = ["a\xa0b", "a\x00", "cafe\u0301", " a "]
+    found = inspect([ROWS[1] | {"prompt": prompt} for prompt in prompts])
+    assert found.texts == [chat_pair(prompt, "007", "7") for prompt in prompts]
+    assert [note["rows"] for note in found.summary["data"]["notes"].values()] == [2, 1, 1]
 
 
 def test_a_tsv_that_never_quotes(inspect, tmp_path):

@@ -162,12 +162,12 @@ def test_a_winner_of_0_or_1_is_not_guessed(inspect):
 
 @pytest.mark.parametrize("names", [("text", "label"), ("What went wrong", "Desk")])
 def test_labelled_text_gets_a_seeded_wrong_label(names, inspect):
-    labels = ["Post", "Bills", "Login", "bills"] * 8
+    labels = ["Post", "Bills", "Login", "bills."] * 8
     rows = [dict(zip(names, (f"Case {n} is open", x), strict=True)) for n, x in enumerate(labels)]
     found = inspect(rows)
     for n, (prompt, chosen, rejected) in enumerate(found.texts):
         assert (prompt, chosen) == chat_pair(f"Case {n} is open", labels[n], "")[:2]
-        assert rejected.lower() != chosen.lower()
+        assert rejected[:4].lower() != chosen[:4].lower()
     assert {text[2].removesuffix("<|im_end|>") for text in found.texts} == set(labels[:3])
     assert inspect(rows[::-1], "train.seed=5").ids == found.ids[::-1]
     assert inspect(rows, "data.label_seed=1").ids != found.ids

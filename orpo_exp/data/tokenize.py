@@ -1,5 +1,6 @@
 """From samples to token ids. Training sees the tokens that inference will see."""
 
+import re
 import unicodedata
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from orpo_exp.data.rows import Sample, SkipRow, TokenSample, shared_length
 
 Ids = list[int]
 
+_INVISIBLE = re.compile("[\x00-\x08\x0e-\x1f\xa0\u200b\ufeff]")
 _LOST_TEXT = "had more after an answer's end token, which was dropped"
 
 
@@ -197,5 +199,7 @@ def _oddities(sample: Sample, text: Rendered) -> Iterator[str]:
         typed = [sample.chosen, sample.rejected, sample.prompt]
         if any(isinstance(t, str) and t != t.strip(" ") for t in typed):
             yield "have spaces around a text, kept as typed"
+    if any(map(_INVISIBLE.search, text.wholes)):
+        yield "have no-break spaces or control characters, kept as typed"
     if not all(unicodedata.is_normalized("NFC", whole) for whole in text.wholes):
         yield "have accents or symbols in a form other than Unicode's NFC, kept as typed"

@@ -1,6 +1,7 @@
 """The training loop."""
 
 import math
+import os
 import signal
 import threading
 import time
@@ -128,6 +129,7 @@ def _stop_requests() -> Iterator[threading.Event]:
         if requested.is_set():
             raise KeyboardInterrupt
         requested.set()
+        os.write(2, b"\nStopping once this step is saved. Interrupt again to stop at once.\n")
 
     on_main = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGINT, signal.SIGTERM) if on_main else ()

@@ -10,7 +10,7 @@ from orpo_exp.data.rows import MAX_ROW_CHARS, Number, Row, Table, too_large
 from orpo_exp.errors import OrpoError
 
 _DECODER = json.JSONDecoder(parse_float=Number, parse_int=Number, parse_constant=float)
-_BETWEEN = re.compile(r"[\s,\ufeff]*")
+_BETWEEN = re.compile(r"[\s,\ufeff]+|//.*|```\w*")  # Comments, and the fence of a pasted block.
 _ARRAY = re.compile(r'\[|(\{\s*"(?:data|rows|records|items|examples|pairs|train)"\s*:\s*\[)')
 
 
@@ -33,7 +33,7 @@ class _Cursor:
     def next_char(self) -> str:
         """Move past what lies between records. Empty at the end of the file."""
         self.move_to(self.at)
-        while (gap := _BETWEEN.match(self.text, self.at)) and gap.end() > self.at:
+        while gap := _BETWEEN.match(self.text, self.at):
             self.move_to(gap.end())
         return self.text[self.at : self.at + 1]
 
@@ -68,7 +68,8 @@ def json_table(file: TextFile) -> Table:
 def _rows(cursor: _Cursor) -> Iterator[Row]:
     cursor.next_char()
     closers = ""
-    if opening := _ARRAY.match(cursor.text, cursor.at):
+    opening = _ARRAY.match(cursor.text, cursor.at)
+    if opening and not (opening[1] and _has_other_fields(cursor)):
         closers = "]}" if opening[1] else "]"
         cursor.move_to(opening.end())
     while cursor.next_char() not in ("", closers[:1]):
@@ -85,3 +86,11 @@ def _rows(cursor: _Cursor) -> Iterator[Row]:
         cursor.move_to(cursor.at + 1)
     if cursor.next_char():
         raise cursor.error("more follows the array of rows; each row must be an object in it")
+
+
+def _has_other_fields(cursor: _Cursor) -> bool:
+    """Then it is a row whose first column is a list, and no wrapper around the rows."""
+    try:
+        return len(_DECODER.raw_decode(cursor.text, cursor.at)[0]) > 1
+    except (json.JSONDecodeError, RecursionError):
+        return False

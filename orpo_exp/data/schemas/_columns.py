@@ -2,6 +2,7 @@
 
 import difflib
 import shlex
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
@@ -52,10 +53,11 @@ class Context:
         return self.settings.chat_template == "none"
 
     def distinct(self, column: Column) -> list[str]:
-        """The column's different texts in every table, sorted. It reads all the rows, once."""
+        """The column's different texts in every table, commonest first. It reads every row."""
         if column.key not in self._distinct:
             rows = (row for table in self.tables for row in table.rows() if not row.problem)
-            self._distinct[column.key] = sorted(set(_texts(column, rows)))
+            counts = Counter(_texts(column, rows))
+            self._distinct[column.key] = sorted(counts, key=lambda text: (-counts[text], text))
         return self._distinct[column.key]
 
 

@@ -1,5 +1,7 @@
 """Labelled text: the label is the chosen answer, and a seeded wrong label the rejected one."""
 
+import unicodedata
+
 import xxhash
 
 from orpo_exp.data.rows import Cells, Sample, SkipRow, as_text
@@ -30,8 +32,7 @@ def recognise(columns: Columns) -> Reader | None:
     if "text" not in columns.overrides and sum(_is_prose(columns, c) for c in columns.free()) > 1:
         return None  # Probably two answers and a verdict, under names that we don't know.
 
-    # "Billing" and "billing" are one label, and must never be set against each other.
-    labels = {name.casefold(): name for name in reversed(columns.context.distinct(label))}
+    labels = {_meaning(name): name for name in reversed(columns.context.distinct(label))}
     if len(labels) < 2:
         raise columns.error(
             f"the column {label.name} has {len(labels)} different labels, and a pair needs two",
@@ -47,13 +48,20 @@ def recognise(columns: Columns) -> Reader | None:
         for column, value in ((text, prompt), (label, right)):
             if not value.strip():
                 raise SkipRow(f"{column.name} is empty")
-        draw = xxhash.xxh3_64_intdigest(prompt.encode(errors="replace"), seed) % (len(ranks) - 1)
-        wrong = spellings[(ranks[right.strip().casefold()] + 1 + draw) % len(ranks)]
+        draw = xxhash.xxh3_64_intdigest(_meaning(prompt).encode(errors="replace"), seed) % (
+            len(ranks) - 1
+        )
+        wrong = spellings[(ranks[_meaning(right)] + 1 + draw) % len(ranks)]
         if keep_strings:
             return Sample(prompt + "\n", right.strip(), wrong)
         return Sample(prompt, right.strip(), wrong, is_chat=True)
 
     return read
+
+
+def _meaning(text: str) -> str:
+    """Spellings such as "Billing" and "billing." are one label, never set against each other."""
+    return unicodedata.normalize("NFKC", text).casefold().strip().removesuffix(".")
 
 
 def _only(columns: Columns, role: str, candidates: list[Column]) -> Column | None:
