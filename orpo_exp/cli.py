@@ -52,7 +52,9 @@ def main() -> int:
     _quieten_libraries()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sweeping = bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(arguments))
-    sys.argv[1:] = [protect(argument, sweeping) for argument in arguments]
+    # Hydra's parser wants the overrides together, but a flag may be typed between them.
+    in_order = sorted(arguments, key=lambda word: word.startswith("-") or "=" not in word)
+    sys.argv[1:] = [protect(argument, sweeping) for argument in in_order]
     statuses: list[int] = []
 
     @hydra.main(str(conf_folder()), "config", version_base="1.3")

@@ -85,9 +85,9 @@ def test_own_presets_and_relative_paths_work_from_any_folder(model, tmp_path):
     (tmp_path / "presets" / "model" / "mine.yaml").write_text(json.dumps({"path": str(model)}))
     write_jsonl(tmp_path / "my pairs (é).jsonl", tiny.make_pairs(3))
     words = (
+        "model=mine",
         "--config-dir",
         "presets",
-        "model=mine",
         "task=inspect",
         "data.path=my pairs (é).jsonl",
     )

@@ -6,6 +6,7 @@ import shutil
 import signal
 import struct
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 
 from orpo_exp.errors import OrpoError
 from orpo_exp.run.folder import open_run_folder
+from orpo_exp.trackers.wandb import pick_mode
 from tests import tiny
 from tests.helpers import (
     arguments,
@@ -116,6 +118,17 @@ def test_the_offline_wandb_run_holds_every_metric_and_the_config(finished):
     config = values(started.config.update)
     assert (config["loss"]["beta"], config["optim"]["lr"], started.run_group) == (1, 3e-3, "tests")
     assert any(r.metric.glob_name == "eval/*" and r.metric.step_metric == "step" for r in records)
+
+
+def test_wandb_goes_online_only_with_a_login(tmp_path, monkeypatch):
+    theirs = SimpleNamespace(mode="online", base_url="https://wandb.invalid")
+    for variable in ("WANDB_MODE", "WANDB_API_KEY"):
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    assert pick_mode(None, theirs) == "offline"
+    (tmp_path / "netrc").write_text("machine wandb.invalid login user password key")
+    assert pick_mode(None, theirs) == "online"
+    assert pick_mode("offline", theirs) == "offline"
 
 
 def test_online_without_a_login_is_refused_without_a_prompt(model, pairs, tmp_path):
@@ -259,7 +272,16 @@ def test_the_export_carries_the_template_and_stops_on_its_end_token(pairs, tmp_p
 
 
 def test_a_sweep_gives_each_trial_a_folder_and_survives_a_bad_one(model, pairs, tmp_path):
-    words = arguments(tmp_path, model, pairs, "train.steps=1 data.eval_fraction=0 loss.beta=-1,0.5")
-    assert "1 of 2 trials finished" in command("-m", *words, status=1)
+    words = arguments(
+        tmp_path,
+        model,
+        pairs,
+        "train.steps=1 data.eval_fraction=0 loss.beta=-1,0.5,1 tracker=wandb",
+    )
+    assert "2 of 3 trials finished" in command("-m", *words, status=1)
     assert yaml.safe_load((tmp_path / "trial_1" / "config.yaml").read_text())["loss"]["beta"] == 0.5
     assert summary(tmp_path / "trial_1")["status"] == "finished"
+    files = tmp_path.glob("trial_*/wandb/offline-run-*/run-*.wandb")
+    runs = [next(r.run for r in wandb_records(file) if r.HasField("run")) for file in files]
+    assert len({run.run_id for run in runs}) == 2
+    assert {run.run_group for run in runs} == {tmp_path.name}

@@ -98,6 +98,7 @@ def test_every_shared_turn_is_the_prompt(inspect):
         {"prompt": "C?"} | {side: [*history, bot(text)] for side, text in answers.items()},
         {"prompt": history} | {side: [user("C?"), bot(text)] for side, text in answers.items()},
         {"system": "Be brief.", "prompt": transcript, **answers},
+        {side: f"Be brief.\n\n{transcript}\n\nAssistant: {text}" for side, text in answers.items()},
         {"system": "Be brief.", "instruction": "C?", "history": [["A?", "B."]], **answers},
     ):
         prompt = chatml(*((m["role"], m["content"]) for m in history))
@@ -178,6 +179,7 @@ def test_labelled_text_gets_a_seeded_wrong_label(names, inspect):
     [
         {"prompt": "Q", "completion": "yes"},
         {"instruction": "Q", "output": "yes"},
+        {"text": "Human: Q\n\nAssistant: yes"},
         {"messages": [user("Q"), bot("yes")]},
         {"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "yes"}]},
     ],

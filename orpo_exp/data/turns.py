@@ -39,7 +39,7 @@ def is_transcript(value: Any) -> bool:
 def is_conversation(value: Any) -> bool:
     """More than an answer alone."""
     if isinstance(value, str):
-        return is_transcript(value) and "Assistant:" in value
+        return (is_transcript(value) or "\n\nHuman:" in value) and "Assistant:" in value
     return isinstance(value, list) and len(value) > 1 and is_messages(value)
 
 

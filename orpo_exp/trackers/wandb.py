@@ -34,7 +34,7 @@ def start(settings: TrackerSettings, run: RunInfo) -> Tracker:
         return value or os.environ.get(variable) or default
 
     try:
-        mode = _pick_mode(settings.mode, wandb.setup().settings)
+        mode = pick_mode(settings.mode, wandb.setup().settings)
         started = wandb.init(
             id=chosen(None, "WANDB_RUN_ID", run.id),
             resume="allow" if mode == "online" else None,
@@ -68,7 +68,7 @@ def start(settings: TrackerSettings, run: RunInfo) -> Tracker:
     return WandbTracker(started)
 
 
-def _pick_mode(asked: str | None, theirs: Any) -> Any:
+def pick_mode(asked: str | None, theirs: Any) -> Any:
     """`theirs` are W&B's own settings, from its variables and files. They default to online."""
     mode = asked or theirs.mode
     if mode != "online" or _is_logged_in(theirs.base_url):

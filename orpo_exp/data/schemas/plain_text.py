@@ -1,9 +1,10 @@
 """Plain text, for `loss=sft`."""
 
-from orpo_exp.data.rows import Sample, as_text
+from orpo_exp.data.rows import Cells, Sample, as_text
 from orpo_exp.data.schemas import _names
 from orpo_exp.data.schemas._columns import Columns, Reader
 from orpo_exp.data.schemas._prompts import require_sft
+from orpo_exp.data.turns import is_conversation, is_transcript, make_sample
 
 NAME = "plain text"
 ORDER = 90
@@ -17,4 +18,11 @@ def recognise(columns: Columns) -> Reader | None:
         return None
     remedy = f"If a column holds a label, add {columns.suggest_free('label')}."
     require_sft(columns, "plain text", remedy if columns.free() else "")
-    return lambda cells: Sample(None, as_text(text.require(cells), text.name))
+
+    def read(cells: Cells) -> Sample:
+        value = as_text(text.require(cells), text.name)
+        if is_transcript(value) and is_conversation(value) and not columns.context.keep_strings:
+            return make_sample(None, {text.name: value})
+        return Sample(None, value)
+
+    return read
