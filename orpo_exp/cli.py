@@ -15,7 +15,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from orpo_exp.compose import protect, readable_errors, to_config
+from orpo_exp.compose import preset_names, protect, readable_errors, to_config
 from orpo_exp.console import say
 from orpo_exp.errors import Interrupted, OrpoError, first_line
 from orpo_exp.paths import conf_folder
@@ -121,11 +121,8 @@ def _quieten_libraries() -> None:
 
 def help_text() -> str:
     """The keys are `config.yaml` itself, so the help can't fall behind it."""
-    groups = sorted(path for path in conf_folder().iterdir() if path.is_dir())
-    presets = "\n".join(
-        f"  {group.name + ':':9}{', '.join(sorted(file.stem for file in group.glob('*.yaml')))}"
-        for group in groups
-    )
+    groups = sorted(path.name for path in conf_folder().iterdir() if path.is_dir())
+    presets = "\n".join(f"  {group + ':':9}{', '.join(preset_names(group))}" for group in groups)
     text = (conf_folder() / "config.yaml").read_text(encoding="utf-8")
     lines = []
     for line in text[text.index("task:") : text.index("\nhydra:")].splitlines():

@@ -55,6 +55,10 @@ def protect(override: str, sweeping: bool = False) -> str:
     return f"{key}={','.join('null' if item == 'null' else quote(item) for item in values)}"
 
 
+def preset_names(group: str) -> list[str]:
+    return sorted(file.stem for file in (conf_folder() / group).glob("*.yaml"))
+
+
 def to_config(composed: DictConfig) -> Config:
     tree: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     return parse_config(tree)
@@ -88,11 +92,11 @@ def _explain(error: Exception) -> OrpoError:
         )
     if isinstance(error, MissingConfigException) and "/" in (error.missing_cfg_file or ""):
         group, _, name = str(error.missing_cfg_file).partition("/")
-        presets = sorted(file.stem for file in (conf_folder() / group).glob("*.yaml"))
-        own = f" For a path or a hub name, use {group}.path={name}." * (group in ("model", "data"))
+        presets = preset_names(group)
+        own = f" For a path or a hub name, use {group}.path={name}."
         return OrpoError(
             f"{group}={name} is not a preset.{did_you_mean(name, presets)} "
-            f"The presets are: {', '.join(presets)}.{own}"
+            f"The presets are: {', '.join(presets)}.{own if group in ('model', 'data') else ''}"
         )
     if found := re.search(r"Could not override '([^']*)'", message):
         return unknown_key(found[1], _known_keys())

@@ -88,9 +88,11 @@ class Encoder:
             yield [prompt, *(shared + next(encodings).ids for _ in text.wholes)]
 
     def _last_shared_barrier(self, text: Rendered) -> int:
-        before, barrier, _ = text.prompt.rpartition(self._barrier or "\0")
+        if self._barrier is None:
+            return 0
+        before, barrier, _ = text.prompt.rpartition(self._barrier)
         is_shared = all(whole.startswith(before + barrier) for whole in text.wholes)
-        return len(before) if self._barrier and is_shared else 0
+        return len(before) if is_shared else 0
 
     def _from_text(self, sample: Sample, text: Rendered, tokens: list[Ids]) -> Encoded:
         prompt, *wholes = (self._start_once(ids, text.start_ids) for ids in tokens)

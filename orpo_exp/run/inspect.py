@@ -47,7 +47,7 @@ def _decode(tokenizer: Any, ids: np.ndarray) -> str:
 
 
 def _write_examples(corpus: Corpus, vocab_size: int, folder: RunFolder) -> None:
-    # A table look-up is ten times as fast as json. NumPy pads each entry with NULs.
+    # A table look-up is faster than json. NumPy pads each entry with NULs.
     digits = np.array([f"{token}, " for token in range(vocab_size)], np.bytes_)
 
     def spell(ids: np.ndarray) -> str:
