@@ -25,12 +25,22 @@ class Example(NamedTuple):
     rejected_ids: np.ndarray
 
 
+class Prompts(NamedTuple):
+    """An encoder's input. A span is the [first, until) of the queries that see a token."""
+
+    tokens: Array  # [rows, prompt length]
+    positions: Array  # [rows, prompt length]
+    own_span: tuple[Array, Array]  # Each [rows, prompt length], among the encoder's tokens.
+    reader_span: tuple[Array, Array]  # The same, among the decoder's.
+
+
 class TokenRows(NamedTuple):
     """A model's input. Query i sees key j of its row when `j <= i < visible_until[j]`."""
 
     tokens: Array  # [rows, length]
     positions: Array  # [rows, length], each token's place in its own sequence
     visible_until: Array  # [rows, length]
+    prompts: Prompts | None = None  # For an encoder-decoder.
 
 
 class PackedRows(NamedTuple):
@@ -39,6 +49,7 @@ class PackedRows(NamedTuple):
     inputs: TokenRows
     targets: Array  # [rows, length], the token that each position predicts
     slots: Array  # [rows, length], the sum that the prediction joins, or NO_SLOT
+    reference: "Array | None" = None  # [rows, length, 2], as in `Scores`, for a row's nth pair
 
 
 class Scores(NamedTuple):
@@ -49,6 +60,8 @@ class Scores(NamedTuple):
     is_pair: Array  # [pairs], False for filler
     nll_sum: Array  # [], over the chosen sequences' tokens that are in scope
     correct: Array  # [], chosen-answer tokens that were the model's first guess
+    lengths: Array  # [pairs, 2], the tokens in the chosen answer and in the rejected one
+    reference: "Array | None" = None  # [pairs, 2], their summed log-probabilities at the start
 
 
 class Totals(NamedTuple):

@@ -8,6 +8,10 @@ class OrpoError(ValueError):
     """Bad input, or a run that can't go on. The message names the cause and the remedy."""
 
 
+class Diverged(OrpoError):
+    """Training has ruined the model, and would do so again."""
+
+
 class Interrupted(Exception):
     """The run stopped on request and can be resumed."""
 
@@ -22,3 +26,34 @@ def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote inside one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    text = str(error)
+    is_refused = "RESOURCE_EXHAUSTED" in text or "Out of memory" in text
+    return isinstance(error, MemoryError) or (is_refused and not _is_disk_full(text))
+
+
+def _is_disk_full(text: str) -> bool:
+    return any(sign in text for sign in ("No space left", "quota exceeded", "File too large"))
+
+
+def explain(error: BaseException) -> str | None:
+    """The cause and the remedy, for a person. None means a fault of ours."""
+    text = str(error)
+    if isinstance(error, OrpoError | Interrupted | KeyboardInterrupt):
+        return text or "Stopped."
+    if _is_disk_full(text):
+        return (
+            f"The disk is full ({first_line(error)}). Earlier checkpoints are whole. "
+            "Free some space, and run the same command again."
+        )
+    if isinstance(error, OSError):
+        return f"{first_line(error)}. Check the path and its permissions, and run again."
+    if is_out_of_memory(error):
+        return f"Out of memory ({first_line(error)}). Lower train.microbatch_tokens."
+    if any(sign in text.lower() for sign in ("gloo", "coordination", "barrier", "nccl")):
+        return (
+            "Another host has stopped. See its output, and run the same command on all to resume."
+        )
+    return None

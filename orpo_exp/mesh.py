@@ -2,8 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
+from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
@@ -20,19 +23,45 @@ RULES: dict[str, tuple[str, ...]] = {
 Axes = Sequence[str | None]
 
 
-def make_mesh(data: int = 1, fsdp: int = -1, tensor: int = 1) -> Mesh:
-    """A mesh over every device. An axis of size -1 takes the devices that are left."""
+def make_mesh(
+    data: int = 1, fsdp: int = -1, tensor: int = 1, over: Sequence[Any] | None = None
+) -> Mesh:
+    """A mesh `over` some devices, or all. An axis of size -1 takes the devices that are left."""
+    over = over or jax.devices()
     asked = {"data": data, "fsdp": fsdp, "tensor": tensor}
-    devices = jax.device_count()
+    devices = len(over)
     fixed = math.prod(size for size in asked.values() if size != -1)
     shape = [devices // fixed if size == -1 else size for size in asked.values()]
     if math.prod(shape) != devices:
         sizes = " ".join(f"mesh.{axis}={size}" for axis, size in asked.items())
         raise OrpoError(
-            f"{sizes} does not fit the {devices} device(s) here. "
+            f"{sizes} does not fit the {devices} device(s). "
             f"Make the sizes multiply to {devices}, or use mesh=auto."
         )
-    return Mesh(mesh_utils.create_device_mesh(shape, allow_split_physical_axes=True), tuple(asked))
+    return Mesh(_arrange(shape, over), tuple(asked))
+
+
+def _arrange(shape: list[int], devices: Sequence[Any]) -> np.ndarray:
+    """Links between slices are slow, so `data` crosses them first, then `fsdp`, never `tensor`."""
+    slices = len({getattr(device, "slice_index", 0) for device in devices})
+    if slices == 1 or devices[0].platform != "tpu":
+        return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    between = [math.gcd(shape[0], slices), slices // math.gcd(shape[0], slices), 1]
+    if shape[1] % between[1]:
+        raise OrpoError(
+            f"mesh.tensor={shape[2]} would span the {slices} slices. "
+            f"Make mesh.data times mesh.fsdp a multiple of {slices}."
+        )
+    within = [size // ways for size, ways in zip(shape, between, strict=True)]
+    return mesh_utils.create_hybrid_device_mesh(
+        within, between, devices, allow_split_physical_axes=True
+    )
+
+
+def platform() -> str:
+    """What the code being traced will run on. In a plan, that is not this machine."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return "tpu" if device and device.device_kind.startswith("TPU") else jax.default_backend()
 
 
 def row_count(mesh: Mesh) -> int:
@@ -61,3 +90,20 @@ def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
     if mesh.empty:
         return x
     return jax.lax.with_sharding_constraint(x, partition(mesh, axes, x.shape))
+
+
+def shardings_of(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.sharding, tree)
+
+
+def place(values: np.ndarray, where: NamedSharding) -> jax.Array:
+    """Each host reads only its own devices' parts of `values`, and talks to no other."""
+    return jax.make_array_from_callback(values.shape, where, values.__getitem__)
+
+
+@cache
+def local_rows(mesh: Mesh) -> frozenset[int]:
+    """The rows of a microbatch that this host's devices work on."""
+    by_row = mesh.devices.reshape(row_count(mesh), -1)
+    here = jax.process_index()
+    return frozenset(n for n, row in enumerate(by_row) if any(d.process_index == here for d in row))

@@ -3,11 +3,15 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
+import jax
+import jax.numpy as jnp
 import optax
 
 from orpo_exp.batch import Params
+
+ADAM = optax.scale_by_adam(b1=0.9, b2=0.999, eps=1e-8)
 
 
 @dataclass(frozen=True)
@@ -23,16 +27,24 @@ class OptimSettings:
         return self.schedule in ("linear", "cosine")
 
 
-def adamw_direction(settings: OptimSettings, decays: Params) -> optax.GradientTransformation:
-    """AdamW without its learning rate, which the step takes as an array so as not to recompile.
+def adamw_updates(
+    grads: Params,
+    norm: jax.Array,
+    moments: Any,
+    params: Params,
+    decays: Params,
+    rate: Any,
+    weight_decay: jax.Array,
+    clip_norm: jax.Array,
+) -> tuple[Params, Any]:
+    """Every number may be an array, so that none recompiles. `decays` has a flag a parameter."""
+    shrink = jnp.where((clip_norm > 0) & (norm > clip_norm), clip_norm / norm, 1)
+    directions, moments = ADAM.update(optax.tree.scale(shrink, grads), moments)
 
-    `decays` says for each parameter whether weight decay applies.
-    """
-    return optax.chain(
-        optax.clip_by_global_norm(settings.clip_norm) if settings.clip_norm else optax.identity(),
-        optax.scale_by_adam(b1=0.9, b2=0.999, eps=1e-8),
-        optax.add_decayed_weights(settings.weight_decay, decays),
-    )
+    def descend(direction: jax.Array, value: jax.Array, does_decay: bool) -> jax.Array:
+        return -rate * (direction + weight_decay * value if does_decay else direction)
+
+    return jax.tree.map(descend, directions, params, decays), moments
 
 
 def learning_rate(settings: OptimSettings, done: int, total: int) -> float:

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from orpo_exp.batch import Array, Scores, TokenRows, Totals
-from orpo_exp.data.pad import LABEL_PAD, filler_for
+from orpo_exp.batch import Array, Prompts, Scores, TokenRows, Totals
+from orpo_exp.data.pad import LABEL_PAD, REFERENCE_KEYS, filler_for
 from orpo_exp.losses import LossConfig
 from orpo_exp.state import TrainState
 
@@ -36,7 +36,9 @@ def _concatenate(
         stacked[f"concatenated_{name}"] = jnp.concatenate([_widen(x, width, filler) for x in both])
     if is_encoder_decoder:
         for name in ("input_ids", "attention_mask"):
-            stacked[f"concatenated_{name}"] = jnp.concatenate([batch[f"prompt_{name}"]] * 2)
+            prompts = batch[f"prompt_{name}"]
+            again = prompts[: len(batch["rejected_labels"])]  # SFT's step has no rejected rows.
+            stacked[f"concatenated_{name}"] = jnp.concatenate([prompts, again])
     return stacked
 
 
@@ -91,29 +93,50 @@ def concatenated_forward(
     """
     if padding_value is None:
         raise ValueError("padding_value is None. Pass the tokenizer's pad or end token id.")
-    if is_encoder_decoder:
-        raise ValueError("is_encoder_decoder is set, but the state holds a decoder-only model.")
-    both = _concatenate(batch, False, label_pad_token_id, padding_value, max_length or 0)
+    if bool(is_encoder_decoder) != _has_encoder(state):
+        kind = "an encoder-decoder" if _has_encoder(state) else "a decoder-only model"
+        raise ValueError(f"is_encoder_decoder is {is_encoder_decoder}, but the state holds {kind}.")
+    pad, pairs = label_pad_token_id, len(batch["chosen_labels"])
+    both = _concatenate(batch, is_encoder_decoder, pad, padding_value, max_length or 0)
     real = both["concatenated_attention_mask"] != 0  # [2 * pairs, length]
-    tokens = jnp.where(real, both["concatenated_input_ids"], 0)
-    labels = jnp.where(_is_predicted(real), both["concatenated_labels"], label_pad_token_id)
-    pairs, length = len(real) // 2, real.shape[1]
+    tokens, labels = jnp.where(real, both["concatenated_input_ids"], 0), both["concatenated_labels"]
+    positions, length = jnp.maximum(jnp.cumsum(real, axis=1) - 1, 0), real.shape[1]
 
-    # Padding takes no position, and is visible only to itself.
-    positions = jnp.maximum(jnp.cumsum(real, axis=1) - 1, 0)
+    # From here on, a label stands where it is predicted.
+    if encoder := state.architecture.spec.encoder:
+        inputs = _behind_encoder(tokens, positions, real, labels, encoder.start_id)
+        likely = labels[:pairs]
+    else:  # Padding takes no position, and is visible only to itself.
+        inputs = TokenRows(tokens, positions, jnp.where(real, length, jnp.arange(length) + 1))
+        labels = _next(jnp.where(_is_predicted(real), labels, pad), pad)
+        likely = _next(jnp.where(_is_predicted(real), tokens, pad)[:pairs], pad)
     model = state.model
-    hidden = model(TokenRows(tokens, positions, jnp.where(real, length, jnp.arange(length) + 1)))
-    logits = model.logits(hidden)
-    logps = get_batch_logps(logits, labels, True, label_pad_token_id)
+    logits = model.logits(model(inputs))
+    logps = get_batch_logps(logits, labels, True, pad, is_encoder_decoder=True)
 
-    predicted = _is_predicted(real[:pairs])
-    likelihood = get_batch_logps(logits[:pairs], jnp.where(predicted, tokens[:pairs], LABEL_PAD))
-    nll = -likelihood.sum() / jnp.maximum(predicted.sum(), 1)
-    answers = _next(labels[:pairs], label_pad_token_id)
-    scored = answers != label_pad_token_id
-    correct = scored & (logits[:pairs].argmax(axis=-1) == answers)
+    likelihood = get_batch_logps(logits[:pairs], likely, False, pad, is_encoder_decoder=True)
+    nll = -likelihood.sum() / jnp.maximum((likely != pad).sum(), 1)
+    scored = labels[:pairs] != pad
+    correct = scored & (logits[:pairs].argmax(axis=-1) == labels[:pairs])
     accuracy = correct.sum() / jnp.maximum(scored.sum(), 1)
     return logps[:pairs], logps[pairs:], logits[:pairs], logits[pairs:], nll, accuracy
+
+
+def _behind_encoder(
+    prompts: jax.Array, positions: jax.Array, real: jax.Array, labels: jax.Array, start_id: int
+) -> TokenRows:
+    """The decoder reads the answers, one place late."""
+    rows, length = labels.shape
+    tokens = jnp.pad(jnp.maximum(labels[:, :-1], 0), ((0, 0), (1, 0)), constant_values=start_id)
+    spans = [(jnp.zeros_like(positions), real * size) for size in (real.shape[1], length)]
+    places = jnp.tile(jnp.arange(length), (rows, 1))
+    return TokenRows(
+        tokens, places, jnp.full_like(places, length), Prompts(prompts, positions, *spans)
+    )
+
+
+def _has_encoder(state: TrainState) -> bool:
+    return state.architecture.spec.encoder is not None
 
 
 def _is_predicted(real: jax.Array) -> jax.Array:
@@ -121,14 +144,16 @@ def _is_predicted(real: jax.Array) -> jax.Array:
     return real & jnp.pad(real[:, :-1], ((0, 0), (1, 0)))
 
 
-def _token_counts(batch: Batch) -> tuple[jax.Array, jax.Array]:
-    """Each chosen sequence's predicted tokens, and how many of those are the answer's: [pairs]."""
-    predicted = _is_predicted(jnp.asarray(batch["chosen_attention_mask"]) != 0)
-    return predicted.sum(axis=1), (predicted & (batch["chosen_labels"] >= 0)).sum(axis=1)
+def _token_counts(state: TrainState, batch: Batch, side: str) -> tuple[jax.Array, jax.Array]:
+    """Each sequence's predicted tokens, and how many of those are the answer's: [pairs]."""
+    predicted = is_answer = jnp.asarray(batch[f"{side}_labels"]) >= 0
+    if not _has_encoder(state):
+        predicted = _is_predicted(jnp.asarray(batch[f"{side}_attention_mask"]) != 0)
+    return predicted.sum(axis=1), (predicted & is_answer).sum(axis=1)
 
 
-def padded_totals(batch: Batch, loss: LossConfig) -> Totals:
-    sequence, answer = _token_counts(batch)
+def padded_totals(state: TrainState, batch: Batch, loss: LossConfig) -> Totals:
+    sequence, answer = _token_counts(state, batch, "chosen")
     counts = (answer > 0, sequence if loss.scores_prompt else answer, answer)
     return Totals(*(jnp.maximum(count.sum(), 1) for count in counts))
 
@@ -136,6 +161,11 @@ def padded_totals(batch: Batch, loss: LossConfig) -> Totals:
 def score_padded(state: TrainState, batch: Batch, forward: Forward, loss: LossConfig) -> Scores:
     """Undo `forward`'s means over this batch, so that they can be taken over a whole step."""
     chosen, rejected, _, _, nll, accuracy = forward(state, batch)
-    sequence, answer = _token_counts(batch)
+    sequence, answer = _token_counts(state, batch, "chosen")
     nll_sum = nll * sequence.sum() if loss.scores_prompt else -(chosen * answer).sum()
-    return Scores(chosen, rejected, answer > 0, nll_sum, accuracy * answer.sum())
+    lengths = jnp.stack([answer, _token_counts(state, batch, "rejected")[1]], axis=1)
+    known = [batch[key] for key in REFERENCE_KEYS if key in batch]
+    reference = jnp.stack(known, axis=1) if len(known) == 2 else None
+    return Scores(
+        chosen, rejected, answer > 0, nll_sum, accuracy * answer.sum(), lengths, reference
+    )

@@ -13,7 +13,9 @@ def score_packed(model: Decoder, packed: PackedRows) -> Scores:
     length = packed.slots.shape[1]
     wanted = packed.slots != NO_SLOT
     hidden = model(packed.inputs)
-    logprobs, first_guess = target_logprobs(hidden, model.head_weight, packed.targets, wanted)
+    logprobs, first_guess = target_logprobs(
+        hidden, model.head_weight, packed.targets, wanted, model.spec.logit_cap
+    )
 
     def by_slot(values: jax.Array) -> jax.Array:
         """[rows, length] to [rows * length, PARTS]. No row has more pairs than slots."""
@@ -28,4 +30,6 @@ def score_packed(model: Decoder, packed: PackedRows) -> Scores:
         is_pair=counts[:, CHOSEN] > 0,
         nll_sum=-(sums[:, PROMPT] + sums[:, CHOSEN]).sum(),
         correct=by_slot(first_guess)[:, CHOSEN].sum(),
+        lengths=counts[:, CHOSEN:],
+        reference=None if packed.reference is None else packed.reference.reshape(-1, 2),
     )

@@ -8,13 +8,11 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from orpo_exp.batch import Metrics, PackedRows, Params, Scores, Totals
+from orpo_exp.batch import Metrics, Params, Scores, Totals
 from orpo_exp.data.pad import filler_for
 from orpo_exp.losses import LossConfig, loss_shares
-from orpo_exp.models.decoder import Architecture
 from orpo_exp.optim import OptimSettings
 from orpo_exp.padded import Batch, Forward, padded_totals, score_padded
-from orpo_exp.scoring import score_packed
 from orpo_exp.state import TrainState
 
 
@@ -39,26 +37,11 @@ def add_gradients(
     return jax.tree.map(jax.freeze, sums), shares
 
 
-def add_packed_gradients(
-    grads: Params,
-    params: Params,
-    packed: PackedRows,
-    totals: Totals,
-    beta: Any,
-    architecture: Architecture,
-    loss: LossConfig,
-) -> tuple[Params, Metrics]:
-    def score(params: Params) -> Scores:
-        return score_packed(architecture.bind(params), packed)
-
-    return add_gradients(grads, params, score, totals, beta, loss)
-
-
 def update(state: TrainState, grads: Params, rate: Any) -> tuple[TrainState, Metrics]:
     metrics = {"grad_norm": optax.tree.norm(grads)}
     if rate is not None:
         metrics["learning_rate"] = jnp.asarray(rate, jnp.float32)
-    return state.apply_gradients(grads, rate), metrics
+    return state.apply_gradients(grads, metrics["grad_norm"], rate), metrics
 
 
 def orpo_step(
@@ -82,7 +65,7 @@ def orpo_step(
     if gradient_accumulation_steps < 1:
         raise ValueError("gradient_accumulation_steps must be 1 or more.")
     loss = loss_config or LossConfig()
-    totals = padded_totals(batch, loss)
+    totals = padded_totals(state, batch, loss)
 
     def add_microbatch(grads: Params | None, part: Batch) -> tuple[Params | None, Metrics]:
         part = _shard(part, partition_spec, state)
@@ -99,7 +82,7 @@ def orpo_step(
     metrics = {name: values.sum() for name, values in shares.items()}
     if grads is None:
         return metrics
-    default_rate = None if state.tx_has_rate else OptimSettings().lr
+    default_rate = OptimSettings().lr if state.tx is None else None
     rate = learning_rate_fn(state.step) if learning_rate_fn else default_rate
     state, update_metrics = update(state, grads, rate)
     return state, metrics | update_metrics

@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 _BOUNDS = {
     "min": (operator.ge, "at least"),
+    "max": (operator.le, "at most"),
     "above": (operator.gt, "above"),
     "below": (operator.lt, "below"),
 }
@@ -75,7 +76,7 @@ def _convert(hint: Any, value: Any) -> Any:
         return int(value) if is_number and value == int(value) else _REFUSED
     if hint is str:
         return str(value) if is_number or (isinstance(value, str) and value) else _REFUSED
-    return value if isinstance(value, hint) else _REFUSED
+    return value if isinstance(value, origin or hint) else _REFUSED
 
 
 def _describe(hint: Any, limits: str) -> str:
@@ -85,4 +86,4 @@ def _describe(hint: Any, limits: str) -> str:
         return "one of " + ", ".join(get_args(hint))
     if hint is NoneType:
         return "null"
-    return f"{_WORDS[hint]} that is {limits}" if limits else _WORDS[hint]
+    return f"{_WORDS[hint]} that is {limits}" if limits else _WORDS.get(hint, "a group of keys")

@@ -31,6 +31,7 @@ INDEX = np.dtype(
         ("full_lengths", np.int32, 3),  # Before any cut.
         ("prompt_hash", np.uint64),
         ("example_hash", np.uint64),
+        ("label", np.int32),  # For labelled text, a place among the facts' labels. Otherwise -1.
     ]
 )
 _FILES = ("tokens.bin", "index.bin", "skipped.jsonl")
@@ -105,7 +106,7 @@ def _key(fingerprint: str, encoder: Encoder, settings: DataSettings, needs_pairs
             [chat.tokenizer.special_tokens_map, chat.start_ids, encoder.vocab_size],
             [chat.template, chat.wraps_strings, chat.choice == "none", encoder.max_length],
             [asdict(settings.columns), settings.winner_values, settings.label_seed],
-            [settings.encoding, needs_pairs],
+            [settings.encoding, needs_pairs, type(encoder).__name__],
             # A new release, or a researcher's edit, may read the same file differently.
             digest_files(sorted(Path(__file__).parent.rglob("*.py"))),
             [version("transformers"), version("tokenizers")],
@@ -147,6 +148,7 @@ def _publish(draft: Path, folder: Path) -> None:
 
 def _write(folder: Path, rows: Iterator[Ingested], schemas: list[dict[str, Any]]) -> None:
     notes: dict[str, dict[str, int]] = {}
+    labels: dict[str, tuple[int, list[int]]] = {}  # Each one's place, and its tokens.
     end_ids, used_template, offset = set(), False, 0
     with (
         (folder / "tokens.bin").open("wb") as tokens,
@@ -166,11 +168,16 @@ def _write(folder: Path, rows: Iterator[Ingested], schemas: list[dict[str, Any]]
                 data = np.concatenate(example).tobytes()
                 hashed = xxhash.xxh3_64_intdigest(data, seed=lengths[0] << 32 | lengths[1])
                 full = np.maximum(lengths, result.full_lengths)
-                entry = (table, row, offset, lengths, full, result.prompt_hash, hashed)
+                label = -1
+                if result.label is not None:
+                    first_seen = (len(labels), example.chosen_ids.tolist())
+                    label = labels.setdefault(result.label, first_seen)[0]
+                entry = (table, row, offset, lengths, full, result.prompt_hash, hashed, label)
                 index.write(np.array(entry, INDEX).tobytes())
                 tokens.write(data)
                 offset += sum(lengths)
-    facts = {"tables": schemas, "notes": notes, "end_ids": sorted(end_ids)}
+    facts: dict[str, Any] = {"tables": schemas, "notes": notes, "end_ids": sorted(end_ids)}
+    facts["labels"] = {name: ids for name, (_, ids) in labels.items()}
     write_json(
         folder / "facts.json", facts | {"used_template": used_template, "sizes": _sizes(folder)}
     )

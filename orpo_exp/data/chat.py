@@ -26,6 +26,7 @@ class Rendered(NamedTuple):
     end_id: int
     used_template: bool
     lost_text: bool  # An answer went on after an end token.
+    answers: list[str]  # Alone, and without end tokens.
 
 
 class ChatFormat:
@@ -95,14 +96,15 @@ class ChatFormat:
             messages = self._messages(sample)
             text = self._apply(messages, ask=True)
             wholes = [self._whole(messages, answer) for answer in answers]
-            return Rendered(text, wholes, [], self.end_id, True, lost_text)
+            return Rendered(text, wholes, [], self.end_id, True, lost_text, answers)
         text = str(prompt or "")
         if is_rendered:
             wholes = [text + answer + self._before_end for answer in answers]
-            return Rendered(text, wholes, self._template_start_ids, self.end_id, True, lost_text)
+            start = self._template_start_ids
+            return Rendered(text, wholes, start, self.end_id, True, lost_text, answers)
         text = f"{sample.system}\n\n{text}" if sample.system else text
         wholes = [text + answer for answer in answers]
-        return Rendered(text, wholes, self.start_ids, self.eos_id, False, lost_text)
+        return Rendered(text, wholes, self.start_ids, self.eos_id, False, lost_text, answers)
 
     def last_question(self, prompt: str) -> str:
         """A rendered prompt without the template's wrapping, for showing to a person."""

@@ -9,6 +9,7 @@ import numpy as np
 from orpo_exp.batch import Example
 
 LABEL_PAD = -100
+REFERENCE_KEYS = ("ref_chosen_logps", "ref_rejected_logps")  # Sums over each answer.
 
 
 @dataclass
@@ -56,28 +57,37 @@ def _pad(sequences: list[Any], filler: int, on_left: bool) -> np.ndarray:
     return padded
 
 
-def longest_sequence(example: Example) -> int:
-    return len(example.prompt_ids) + max(len(example.chosen_ids), len(example.rejected_ids))
-
-
-def pad_examples(examples: Sequence[Example], pairs: int, width: int) -> dict[str, np.ndarray]:
+def pad_examples(
+    examples: Sequence[Example],
+    pairs: int,
+    width: int,
+    is_encoder_decoder: bool,
+    reference: np.ndarray | None = None,
+) -> dict[str, np.ndarray]:
     """A batch of arrays [pairs, width]. The rows beyond `examples` are filler."""
-    features = []
-    for prompt, chosen, rejected in examples:
-        feature = {}
-        for side, answer in (("chosen", chosen), ("rejected", rejected)):
-            feature[f"{side}_input_ids"] = np.concatenate([prompt, answer])
-            feature[f"{side}_attention_mask"] = np.ones(len(prompt) + len(answer))
-            feature[f"{side}_labels"] = np.concatenate([np.full(len(prompt), LABEL_PAD), answer])
-        features.append(feature)
-    return {
-        key: np.pad(
-            array,
-            ((0, pairs - len(array)), (0, width - array.shape[1])),
-            constant_values=filler_for(key),
-        )
-        for key, array in DPODataCollatorWithPadding()(features).items()
+    features = [_features(example, is_encoder_decoder) for example in examples]
+    collate = DPODataCollatorWithPadding(is_encoder_decoder=is_encoder_decoder)
+    spare = (0, pairs - len(examples))
+    batch = {
+        key: np.pad(x, (spare, (0, width - x.shape[1])), constant_values=filler_for(key))
+        for key, x in collate(features).items()
     }
+    if reference is not None:
+        batch |= zip(REFERENCE_KEYS, np.pad(reference, (spare, (0, 0))).T.astype("f4"), strict=True)
+    return batch
+
+
+def _features(example: Example, is_encoder_decoder: bool) -> dict[str, np.ndarray]:
+    prompt, answers = example[0], {"chosen": example[1], "rejected": example[2]}
+    if is_encoder_decoder:
+        features = {"prompt_input_ids": prompt, "prompt_attention_mask": np.ones(len(prompt))}
+        return features | {f"{side}_labels": answer for side, answer in answers.items()}
+    features = {}
+    for side, answer in answers.items():
+        features[f"{side}_input_ids"] = np.concatenate([prompt, answer])
+        features[f"{side}_attention_mask"] = np.ones(len(prompt) + len(answer))
+        features[f"{side}_labels"] = np.concatenate([np.full(len(prompt), LABEL_PAD), answer])
+    return features
 
 
 def filler_for(key: str, label_pad: int = LABEL_PAD, token_pad: int = 0) -> int:

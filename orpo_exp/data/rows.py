@@ -46,6 +46,7 @@ class Sample(NamedTuple):
     system: str = ""
     is_chat: bool = False  # A string prompt is a user's turn, even for a model with no template.
     notes: tuple[str, ...] = ()  # What was repaired. The data check counts these.
+    label: str | None = None  # For labelled text: the one spelling of the chosen answer's class.
 
 
 class TokenSample(NamedTuple):

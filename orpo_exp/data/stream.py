@@ -48,13 +48,16 @@ class Stream:
     def steps_per_epoch(self) -> int:
         return -(-len(self.subset) // self.batch_size)
 
-    def batch(self, step: int) -> list[Example]:
-        """Steps count from 1. An epoch may end in a short batch."""
+    def places(self, step: int) -> np.ndarray:
+        """Into the corpus. Steps count from 1, and an epoch may end in a short batch."""
         epoch, batch = divmod(step - 1, self.steps_per_epoch)
         places = self.subset.places
         span = slice(batch * self.batch_size, (batch + 1) * self.batch_size)
         order = _permutation(len(places), self.seed, epoch)[span] if self.shuffle else span
-        return self.subset.corpus.examples(places[order])
+        return places[order]
+
+    def batch(self, step: int) -> list[Example]:
+        return self.subset.corpus.examples(self.places(step))
 
 
 @lru_cache(maxsize=2)

@@ -32,6 +32,7 @@ class Encoded(NamedTuple):
     end_id: int
     used_template: bool
     notes: list[str]
+    label: str | None = None
 
 
 class Encoder:
@@ -95,17 +96,23 @@ class Encoder:
         return len(before) if is_shared else 0
 
     def _from_text(self, sample: Sample, text: Rendered, tokens: list[Ids]) -> Encoded:
+        prompt, *answers = self._parts(text, tokens)
+        notes = [*sample.notes, *_oddities(sample, text)]
+        examples, lengths = self._fit(prompt, answers, split=sample.prompt is None)
+        if len(examples) > 1:
+            notes.append("were split into windows")
+        hashed, end_id = _prompt_hash(sample), answers[0][-1]
+        return Encoded(examples, lengths, hashed, end_id, text.used_template, notes, sample.label)
+
+    def _parts(self, text: Rendered, tokens: list[Ids]) -> list[Ids]:
+        """The prompt, and each answer with its end token."""
         prompt, *wholes = (self._start_once(ids, text.start_ids) for ids in tokens)
         # A token that spans the seam differs from the prompt's own, and so goes to the answers.
         shared = min(shared_length(prompt, whole) for whole in wholes)
-        answers = [[*whole[shared:], text.end_id] for whole in wholes]
-        notes = [*sample.notes, *_oddities(sample, text)]
-        examples, lengths = self._fit(prompt[:shared], answers, split=sample.prompt is None)
-        if len(examples) > 1:
-            notes.append("were split into windows")
-        return Encoded(
-            examples, lengths, _prompt_hash(sample), text.end_id, text.used_template, notes
-        )
+        return [prompt[:shared], *([*whole[shared:], text.end_id] for whole in wholes)]
+
+    def _cut(self, prompt: Ids, chosen: Ids, rejected: Ids, start_id: int) -> tuple[Ids, Ids, Ids]:
+        return cut(prompt, chosen, rejected, self.max_length, start_id)
 
     def _from_ids(self, sample: TokenSample) -> Encoded:
         ends, notes = (self.chat.eos_id, self.chat.end_id), []
@@ -150,12 +157,38 @@ class Encoder:
             return [_example(*part, []) for part in parts], (0, 0, 0)
         if chosen == rejected:
             raise SkipRow("the two answers are the same")
-        kept = cut(prompt, chosen, rejected, self.max_length, start_id)
+        kept = self._cut(prompt, chosen, rejected, start_id)
         if kept[1] == kept[2]:
             raise SkipRow(
                 f"the two answers are the same once cut to data.max_length={self.max_length}"
             )
         return [_example(*kept)], (len(prompt), len(chosen), len(rejected))
+
+
+class SeparateEncoder(Encoder):
+    """For an encoder-decoder: each text on its own, in a window of its own."""
+
+    def _render(self, sample: Sample | TokenSample) -> Rendered | SkipRow | None:
+        if sample.prompt is None:
+            return SkipRow(
+                "an encoder-decoder needs a prompt, so plain text takes a model like gpt2"
+            )
+        return super()._render(sample)
+
+    def _tokenise(self, rendered: list[Rendered]) -> Iterator[list[Ids]]:
+        end = self.chat.tokenizer.eos_token
+        pieces = [piece for text in rendered for piece in (text.prompt, *text.answers)]
+        encodings = iter(self.backend.encode_batch_fast([p.removesuffix(end) for p in pieces]))
+        for text in rendered:
+            yield [next(encodings).ids for _ in range(1 + len(text.answers))]
+
+    def _parts(self, text: Rendered, tokens: list[Ids]) -> list[Ids]:
+        end = [self.chat.eos_id]
+        return [tokens[0], *(ids if ids[-1:] == end else ids + end for ids in tokens[1:])]
+
+    def _cut(self, prompt: Ids, chosen: Ids, rejected: Ids, start_id: int) -> tuple[Ids, Ids, Ids]:
+        window = self.max_length
+        return prompt[-window:], chosen[:window], rejected[:window]
 
 
 def cut(

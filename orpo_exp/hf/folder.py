@@ -2,17 +2,27 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from orpo_exp import hosts
 from orpo_exp.errors import OrpoError, first_line
-from orpo_exp.models.spec import DecoderSpec
-from orpo_exp.paths import digest_files, read_json
+from orpo_exp.models.spec import ACTIVATIONS, ModelSpec, only, unsupported
+from orpo_exp.paths import (
+    as_path,
+    copy_files,
+    digest_files,
+    in_bucket,
+    local_folder,
+    read_json,
+    replacing_folder,
+)
 from orpo_exp.plugins import load_plugin, plugin_names
 
+CONFIG_FILE = "config.json"
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 _FAMILIES = "orpo_exp.models.families"
@@ -24,10 +34,17 @@ class ModelFolder:
     name: str  # As the user gave it.
     path: Path
     commit: str | None  # None for a local folder.
+    config: dict[str, Any]
 
-    @cached_property
-    def config(self) -> dict[str, Any]:
-        return self.read("config.json")
+    @classmethod
+    def at(cls, name: str, path: Path, commit: str | None = None) -> "ModelFolder":
+        folder = cls(name, path, commit, {})
+        return replace(folder, config=folder.read(CONFIG_FILE))
+
+    @property
+    def location(self) -> str:
+        """A `model.path` that finds it again from any folder."""
+        return self.name if self.commit or in_bucket(self.name) else str(self.path)
 
     @cached_property
     def family(self) -> ModuleType:
@@ -43,13 +60,22 @@ class ModelFolder:
         return load_plugin(_FAMILIES, kind)
 
     @cached_property
-    def spec(self) -> DecoderSpec:
+    def spec(self) -> ModelSpec:
+        family = self.family
         try:
-            return self.family.translate(self.config)
+            only(self.config, is_causal=True, per_layer_config={}, pruned_heads={})
+            spec = family.translate(self.config)
+            if spec.activation not in ACTIVATIONS:
+                raise unsupported("activation", spec.activation)
         except KeyError as error:
             raise OrpoError(
                 f"config.json of {self.name} has no {error}. Restore the model's own config.json."
             ) from error
+        except OrpoError as error:
+            raise OrpoError(
+                f"In config.json of {self.name}, {error}. Set model.path to a model without it."
+            ) from error
+        return spec
 
     @cached_property
     def weight_files(self) -> list[Path]:
@@ -74,11 +100,11 @@ class ModelFolder:
     @cached_property
     def fingerprint(self) -> str:
         """Changes with the weights or the config, and not with where they lie."""
-        return digest_files([self.path / "config.json", *self.weight_files])
+        return digest_files([self.path / CONFIG_FILE, *self.weight_files])
 
     def record(self) -> dict[str, str | None]:
         """Which weights these are, for a run's summary."""
-        return {"path": self.name, "commit": self.commit, "fingerprint": self.fingerprint}
+        return {"path": self.location, "commit": self.commit, "fingerprint": self.fingerprint}
 
     def read(self, name: str) -> dict[str, Any]:
         try:
@@ -115,22 +141,33 @@ class ModelFolder:
 
 def find_model(name: str, revision: str | None = None) -> ModelFolder:
     """`name` is a folder or a hub name. Refuses an architecture that we don't have."""
-    path = Path(name).expanduser()
+    path = _from_bucket(name) if in_bucket(name) else Path(name).expanduser()
     if path.is_dir():
-        if not (path / "config.json").is_file():
+        if not (path / CONFIG_FILE).is_file():
             export = path / "export"
             remedy = f"Use {export}." if export.is_dir() else "Use a Hugging Face model folder."
             raise OrpoError(f"model.path: {name} has no config.json. {remedy}")
-        folder = ModelFolder(name, path.resolve(), None)
+        folder = ModelFolder.at(name, path.resolve())
     elif path.exists():
         raise OrpoError(f"model.path: {name} is a file. Use the folder that holds config.json.")
     elif re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         snapshot = _download(name, revision, _SMALL_FILES)
-        folder = ModelFolder(name, snapshot, snapshot.name)
+        folder = ModelFolder.at(name, snapshot, snapshot.name)
     else:
         raise OrpoError(f"model.path: there is no folder {name}. Give a folder or a hub name.")
     _ = folder.spec
     return folder
+
+
+def _from_bucket(name: str) -> Path:
+    """safetensors maps its files, so they are copied here first."""
+    source = as_path(name)
+    if not (source / CONFIG_FILE).exists():
+        raise OrpoError(f"model.path: {name} has no config.json. Use a run's export/ folder.")
+    local = local_folder(source) / f"process_{hosts.index()}"  # Processes may share a disk.
+    with replacing_folder(local) as draft:
+        copy_files(source, draft)
+    return local
 
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:

@@ -1,84 +1,118 @@
 """Runs steps in the padded layout, through the functions of the Python API."""
 
 from collections.abc import Sequence
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import cache, cached_property, partial
 from typing import Any
 
 import jax
 import numpy as np
-import optax
 
-from orpo_exp.batch import Example, Metrics, Params, Scores
-from orpo_exp.data.pack import round_up, row_lengths
-from orpo_exp.data.pad import LABEL_PAD, longest_sequence, pad_examples
-from orpo_exp.layouts.base import Layout, join_scores, lengths_of
-from orpo_exp.mesh import partition, sharding
+from orpo_exp.batch import Example, Metrics, Scores
+from orpo_exp.data.pad import LABEL_PAD, pad_examples
+from orpo_exp.data.row_plan import round_up
+from orpo_exp.layouts.base import Layout, Program, join_scores, lengths_of
+from orpo_exp.mesh import partition, row_count, sharding, shardings_of
 from orpo_exp.padded import Batch, concatenated_forward, score_padded
-from orpo_exp.state import TrainState, shardings_of
+from orpo_exp.state import TrainState, Weights, abstract_state
 from orpo_exp.step import orpo_step
 
-_FORWARD = partial(
-    concatenated_forward, is_encoder_decoder=False, label_pad_token_id=LABEL_PAD, padding_value=0
-)
+_WIDTHS = 4
 
 
 class PaddedLayout(Layout):
-    _stepper: Any = None
-
     def train_step(
-        self, state: TrainState, examples: Sequence[Example], beta: float, rate: float
+        self,
+        state: TrainState,
+        examples: Sequence[Example],
+        reference: np.ndarray | None,
+        beta: float,
+        rate: float,
     ) -> tuple[TrainState, dict[str, float]]:
-        width, most = self._shape(examples)
-        parts = -(-len(examples) // most)
-        pairs = parts * round_up(-(-len(examples) // parts), self.devices)
-        batch = self.place_rows(pad_examples(examples, pairs, width))
-        if self._stepper is None:
-            placed = (shardings_of(state), sharding(self.mesh))
-            self._stepper = jax.jit(
-                self._step, static_argnums=4, donate_argnums=0, out_shardings=placed
-            )
+        examples = self.trained_part(examples)
+        batch, parts = self._step_batch(examples, reference)
         with jax.set_mesh(self.mesh):
-            state, found = self._stepper(state, batch, np.float32(beta), np.float32(rate), parts)
+            state, found = _stepper(self.program)(
+                state, self.program.rows(batch), self.knobs(beta), np.float32(rate), parts
+            )
         metrics = {name: float(value) for name, value in found.items()}
-        real = lengths_of(examples).sum(axis=0) @ [2, 1, 1]
-        return jax.block_until_ready(state), metrics | {"token_fill": real / (2 * pairs * width)}
+        sides = 1 + self.loss.needs_pairs
+        real = lengths_of(examples).sum(axis=0) @ [sides, 1, 1]
+        computed = batch["chosen_labels"].size * sides * (1 + self.has_encoder)
+        return jax.block_until_ready(state), metrics | {"token_fill": real / computed}
 
-    def score(self, params: Params, examples: Sequence[Example]) -> Scores:
-        by_length = np.argsort([-longest_sequence(example) for example in examples], kind="stable")
+    def score(self, weights: Weights, examples: Sequence[Example]) -> Scores:
+        by_length = np.argsort(-self._longest(lengths_of(examples)), kind="stable")
         left = [examples[place] for place in by_length]
         parts = []
         while left:
             width, pairs = self._shape(left[:1])
-            batch = self.place_rows(pad_examples(left[:pairs], pairs, width))
+            batch = self.program.rows(pad_examples(left[:pairs], pairs, width, self.has_encoder))
             with jax.set_mesh(self.mesh):
-                parts.append(jax.device_get(self._scorer(params, batch)))
+                parts.append(jax.device_get(_scorer(self.program)(weights, batch)))
             left = left[pairs:]
         return join_scores(parts, np.argsort(by_length))
 
+    def largest_step(self) -> list[Any]:
+        lengths, pairs = self.workload.trained, self.workload.batch_size
+        longest = Example(*(np.zeros(n, int) for n in lengths[self._longest(lengths).argmax()]))
+        reference = np.zeros((pairs, 2)) if self.loss.needs_reference else None
+        batch, parts = self._step_batch([longest] * pairs, reference)
+        state, rows = abstract_state(self.architecture, self.mesh), self.program.rows(batch, True)
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+            return [_stepper(self.program).lower(state, rows, self.knobs(0), np.float32(0), parts)]
+
+    def _step_batch(self, examples: Sequence[Example], reference: Any) -> tuple[Batch, int]:
+        """Also the number of microbatches. A short batch is filled, so that it compiles nothing."""
+        width, most = self._shape(examples)
+        parts = -(-self.workload.batch_size // most)
+        pairs = parts * round_up(self.workload.batch_size / parts, self.devices)
+        return pad_examples(examples, pairs, width, self.has_encoder, reference), parts
+
     def _shape(self, examples: Sequence[Example]) -> tuple[int, int]:
         """One of a few widths, and the pairs of that width that a microbatch holds."""
-        longest = max(map(longest_sequence, examples))
+        longest = self._longest(lengths_of(examples)).max()
         width = min(width for width in self._widths if width >= longest)
         return width, max(1, self.limit // (2 * width)) * self.devices
 
-    @cached_property
-    def _widths(self) -> list[int]:
-        longest = int((self.lengths[:, 0] + self.lengths[:, 1:].max(axis=1)).max())
-        return row_lengths(round_up(longest, 16), longest)
+    def _longest(self, lengths: np.ndarray) -> np.ndarray:
+        """[examples], the width that each needs."""
+        join = np.maximum if self.has_encoder else np.add
+        return join(lengths[:, 0], lengths[:, 1:].max(axis=1))
 
-    def _step(
-        self, state: TrainState, batch: Batch, beta: jax.Array, rate: jax.Array, parts: int
+    @cached_property
+    def _widths(self) -> set[int]:
+        longest = self._longest(self.workload.scored).max()
+        return {round_up(longest * part / _WIDTHS, 16) for part in range(1, _WIDTHS + 1)}
+
+
+def _forward(program: Program, with_rejected: bool, state: TrainState, batch: Batch) -> tuple:
+    if not with_rejected:
+        batch = {key: x[:0] if key.startswith("rejected") else x for key, x in batch.items()}
+    has_encoder = program.architecture.spec.encoder is not None
+    return concatenated_forward(state, batch, has_encoder, LABEL_PAD, 0)
+
+
+@cache
+def _stepper(program: Program) -> Any:
+    def padded_step(
+        state: TrainState, batch: Batch, knobs: dict[str, Any], rate: jax.Array, parts: int
     ) -> tuple[TrainState, Metrics]:
-        spec = partition(self.mesh, ["rows"], [self.devices])
-        return orpo_step(
-            state, batch, _FORWARD, beta, lambda _: rate, "train", self.loss, spec, parts
-        )
+        beta, loss = knobs.pop("beta"), replace(program.loss, options=knobs)
+        forward = partial(_forward, program, loss.needs_pairs)
+        spec = partition(program.mesh, ["rows"], [row_count(program.mesh)])
+        return orpo_step(state, batch, forward, beta, lambda _: rate, "train", loss, spec, parts)
 
-    @cached_property
-    def _scorer(self) -> Any:
-        def score(params: Params, batch: Batch) -> Scores:
-            step, tx = jax.numpy.zeros((), int), optax.identity()  # Scoring needs no optimiser.
-            state = TrainState(params, None, step, self.architecture, self.mesh, tx, True)
-            return score_padded(state, batch, _FORWARD, self.loss)
+    state = abstract_state(program.architecture, program.mesh)
+    placed = (shardings_of(state), sharding(program.mesh))
+    return jax.jit(padded_step, static_argnums=4, donate_argnums=0, out_shardings=placed)
 
-        return jax.jit(score, out_shardings=sharding(self.mesh))
+
+@cache
+def _scorer(program: Program) -> Any:
+    def score_microbatch(weights: Weights, batch: Batch) -> Scores:
+        state = like.replace(params=weights[0], frozen=weights[1])
+        return score_padded(state, batch, partial(_forward, program, True), program.loss)
+
+    like = abstract_state(program.architecture, program.mesh)  # Scoring reads only the weights.
+    return jax.jit(score_microbatch, out_shardings=sharding(program.mesh))

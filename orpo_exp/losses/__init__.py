@@ -3,6 +3,7 @@
 A loss is one module here, named as its preset in `conf/loss/`. It defines
 
     NEEDS_PAIRS: bool
+    NEEDS_REFERENCE, NEEDS_POSITIVE_BETA: bool           # False if left out
     def loss(scores, totals, *, beta, ...) -> Metrics    # with the key "loss"
 
 Its keyword arguments are its preset's keys. Every value that it returns is these scores' *share*
@@ -15,10 +16,10 @@ from typing import Any
 
 from orpo_exp.batch import Metrics, Scores, Totals
 from orpo_exp.errors import OrpoError
-from orpo_exp.losses._shares import pair_metrics
+from orpo_exp.losses._shares import log_odds, pair_metrics, summed_logps
 from orpo_exp.plugins import load_plugin
 
-__all__ = ["LossConfig", "loss_shares", "pair_metrics"]
+__all__ = ["LossConfig", "log_odds", "loss_shares", "pair_metrics", "summed_logps"]
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,10 @@ class LossConfig:
     @property
     def needs_pairs(self) -> bool:
         return load_plugin(__name__, self.name).NEEDS_PAIRS
+
+    @property
+    def needs_reference(self) -> bool:
+        return getattr(load_plugin(__name__, self.name), "NEEDS_REFERENCE", False)
 
 
 def loss_shares(config: LossConfig, scores: Scores, totals: Totals, beta: Any) -> Metrics:

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from orpo_exp.batch import Array, Metrics, Scores, Totals
 
 _HIGHEST_LOGP = -1e-7  # At 0 the odds are infinite.
+_ROUNDING = 2e-6  # Relative, of a summed log-probability in float32.
 
 
 def pair_mean(values: Array, scores: Scores, totals: Totals) -> jax.Array:
@@ -40,3 +41,31 @@ def pair_metrics(scores: Scores, totals: Totals) -> Metrics:
         "logps/rejected": pair_mean(rejected, scores, totals),
         "log_odds_chosen": pair_mean(log_odds(chosen, rejected), scores, totals),
     }
+
+
+def summed_logps(scores: Scores) -> jax.Array:
+    """[pairs, 2]: of the chosen answer, and of the rejected one."""
+    return jnp.stack([scores.chosen_logps, scores.rejected_logps], axis=1) * scores.lengths
+
+
+def gains(scores: Scores) -> jax.Array:
+    """[pairs, 2]: how much likelier each answer is than under the reference model, in logs."""
+    if scores.reference is None:
+        raise ValueError("This loss needs ref_chosen_logps and ref_rejected_logps in the batch.")
+    return summed_logps(scores) - scores.reference
+
+
+def reward_metrics(
+    chosen: Array, rejected: Array, scores: Scores, totals: Totals, beta: "float | Array"
+) -> Metrics:
+    """All that a loss on pairs logs, from its rewards, each [pairs]."""
+    # At the start a model equals its reference, and rounding must not decide those ties.
+    noise = 0 if scores.reference is None else beta * _ROUNDING * -scores.reference.sum(axis=1)
+    per_pair = {
+        "rewards/chosen": chosen,
+        "rewards/rejected": rejected,
+        "rewards/margins": chosen - rejected,
+        "rewards/accuracies": chosen > rejected + noise,
+    }
+    metrics = chosen_metrics(scores, totals) | pair_metrics(scores, totals)
+    return metrics | {name: pair_mean(values, scores, totals) for name, values in per_pair.items()}

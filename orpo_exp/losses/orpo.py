@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from orpo_exp.batch import Array, Metrics, Scores, Totals
-from orpo_exp.losses._shares import chosen_metrics, log_odds, pair_mean, pair_metrics
+from orpo_exp.losses._shares import log_odds, pair_mean, reward_metrics
 
 NEEDS_PAIRS = True
 
@@ -28,13 +28,6 @@ def odds_ratio_loss(
 def loss(scores: Scores, totals: Totals, *, beta: "float | Array") -> Metrics:
     # With beta = 1 the terms are unscaled, so they can be logged whatever beta is, 0 included.
     ratio, chosen, rejected, _, _ = odds_ratio_loss(1.0, scores.chosen_logps, scores.rejected_logps)
-    per_pair = {
-        "log_odds_ratio": ratio,
-        "rewards/chosen": beta * chosen,
-        "rewards/rejected": beta * rejected,
-        "rewards/margins": beta * (chosen - rejected),
-        "rewards/accuracies": beta * chosen > beta * rejected,
-    }
-    metrics = chosen_metrics(scores, totals) | pair_metrics(scores, totals)
-    metrics |= {name: pair_mean(values, scores, totals) for name, values in per_pair.items()}
+    metrics = reward_metrics(beta * chosen, beta * rejected, scores, totals, beta)
+    metrics["log_odds_ratio"] = pair_mean(ratio, scores, totals)
     return {"loss": metrics["nll_loss"] - beta * metrics["log_odds_ratio"], **metrics}

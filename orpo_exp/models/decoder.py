@@ -1,81 +1,59 @@
 """A decoder-only transformer over packed rows."""
 
-from dataclasses import dataclass
-from functools import cache
-from typing import Any
-
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 
-from orpo_exp.batch import Params, TokenRows
-from orpo_exp.mesh import constrain
-from orpo_exp.models.layers import MATMUL_RESULT, Block, Embedding, Norm
-from orpo_exp.models.spec import DecoderSpec
-from orpo_exp.ops.attention import ATTENTION_RESULT, causal_mask, tile_mask
+from orpo_exp.batch import Array, Prompts, TokenRows
+from orpo_exp.models.blocks import Block, Cache, KeysValues, Memory, View, run_stack
+from orpo_exp.models.layers import Embedding, Norm
+from orpo_exp.models.spec import ModelSpec
+from orpo_exp.ops.mask import Alibi, Mask, SoftCap, causal_mask
 from orpo_exp.ops.matmul import matmul
 from orpo_exp.ops.rope import rotation
 
-# What a layer keeps for the backward pass. It recomputes the rest.
-REMAT_POLICIES = {
-    "none": jax.checkpoint_policies.everything_saveable,
-    "light": jax.checkpoint_policies.save_only_these_names(MATMUL_RESULT, ATTENTION_RESULT),
-    "full": jax.checkpoint_policies.nothing_saveable,
-}
-
-
-@dataclass(frozen=True)
-class Architecture:
-    """All of a model but its weights. It is hashable, so jitted functions can close over it."""
-
-    spec: DecoderSpec
-    dtype: str = "float32"
-    remat: str = "light"
-
-    def bind(self, params: Params) -> "Decoder":
-        return nnx.merge(_abstract(self)[0], params)
-
-    def parameters(self) -> dict[str, Any]:
-        """Each parameter by its dotted name, with `shape`, `axes` and `decays` but no value."""
-        flat = nnx.to_flat_state(_abstract(self)[1])
-        return {".".join(map(str, path)): variable for path, variable in flat}
-
-
-@cache
-def _abstract(architecture: Architecture) -> tuple[Any, Any]:
-    return nnx.split(nnx.eval_shape(lambda: Decoder(architecture)))
-
 
 class Decoder(nnx.Module):
-    def __init__(self, architecture: Architecture) -> None:
-        self.architecture = architecture
-        spec = architecture.spec
-        vocab = ("vocab", spec.vocab_size)
+    def __init__(self, spec: ModelSpec, dtype: str, remat: str) -> None:
+        self.spec, self.dtype, self.remat = spec, dtype, remat
+        vocab, places = ("vocab", spec.vocab_size), (None, spec.max_positions)
         self.tokens = Embedding(vocab, spec.width)
-        self.positions = None if spec.rope else Embedding((None, spec.max_positions), spec.width)
-        self.blocks = Block(spec)
+        self.positions = Embedding(places, spec.width) if spec.learned_positions else None
+        self.blocks = Block(spec, spec.layers, reads_encoder=spec.encoder is not None)
         self.final_norm = Norm(spec)
         self.head = None if spec.tied_head else Embedding(vocab, spec.width)
 
     def __call__(self, inputs: TokenRows) -> jax.Array:
         """The final hidden states, [rows, length, width]."""
-        spec = self.architecture.spec
-        x = self.tokens(jnp.asarray(inputs.tokens))
+        memory = self.encode(inputs.prompts, inputs.positions)
+        return self.decode(inputs.tokens, causal_mask(inputs), memory)[0]
+
+    def encode(self, prompts: Prompts | None, reader_positions: Array) -> Memory | None:
+        """A decoder alone has its prompts among its own tokens."""
+        return None
+
+    def decode(
+        self, tokens: Array, mask: Mask, memory: Memory | None, cache: Cache | None = None
+    ) -> tuple[jax.Array, KeysValues | None]:
+        spec = self.spec
+        x = self.tokens(tokens).astype(jnp.float32) * spec.embedding_scale
         if self.positions is not None:
-            x += self.positions(jnp.asarray(inputs.positions))
-        x = constrain(x.reshape(-1, spec.width).astype(self.architecture.dtype), "rows", None)
-        mask = tile_mask(causal_mask(inputs.visible_until, inputs.positions, spec.window))
-        angles = rotation(spec.rope, inputs.positions) if spec.rope else None
+            x += self.positions(mask.query_positions)
+        view = self.view(mask)
+        x, entries = run_stack(self.blocks, x.astype(self.dtype), view, self.remat, memory, cache)
+        return (self.final_norm(x) * spec.output_scale).reshape(*tokens.shape, -1), entries
 
-        def layer(x: jax.Array, block_and_scale: tuple[Block, jax.Array]) -> tuple[jax.Array, None]:
-            block, scale = block_and_scale
-            return block(x, mask, angles, scale), None
+    def view(self, mask: Mask) -> View:
+        spec = self.spec
+        if spec.alibi:
+            return View(mask, None, Alibi(spec.query_scale), Alibi.slopes(spec.heads))
+        angles = rotation(spec.rope, mask.query_positions) if spec.rope else None
+        return View(mask, angles, SoftCap(spec.attention_cap) if spec.attention_cap else None)
 
-        policy = REMAT_POLICIES[self.architecture.remat]
-        body = jax.checkpoint(layer, policy=policy, prevent_cse=False)
-        x, _ = jax.lax.scan(body, x, (self.blocks, _attention_scales(spec)))
-        return self.final_norm(x).reshape(*inputs.tokens.shape, spec.width)
+    def empty_cache(self, rows: int, length: int) -> Cache:
+        spec = self.spec
+        zeros = jnp.zeros((spec.layers, rows, length, spec.key_heads, spec.head_size), self.dtype)
+        return Cache(KeysValues(zeros, zeros), jnp.int32(0))
 
     @property
     def head_weight(self) -> jax.Array:
@@ -84,10 +62,5 @@ class Decoder(nnx.Module):
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """[rows, length, vocabulary], in float32."""
-        return matmul("rte,ve->rtv", hidden, self.head_weight)
-
-
-def _attention_scales(spec: DecoderSpec) -> jax.Array:
-    """[layers]"""
-    depth = np.arange(1, spec.layers + 1) if spec.scale_by_depth else np.ones(spec.layers)
-    return jnp.asarray((spec.head_size**-0.5 if spec.scale_by_head_size else 1) / depth)
+        logits = matmul("rte,ve->rtv", hidden, self.head_weight)
+        return SoftCap(self.spec.logit_cap)(logits) if self.spec.logit_cap else logits

@@ -7,21 +7,25 @@ the vocabulary at a time.
 Shapes: r rows, n chunks, t tokens in a chunk over all rows, e model width, v vocabulary entries.
 """
 
+from functools import partial
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
 from orpo_exp.batch import Array
-from orpo_exp.mesh import constrain
+from orpo_exp.mesh import constrain, platform
+from orpo_exp.ops.mask import SoftCap
 from orpo_exp.ops.matmul import matmul
 
 
 def tile_shape(vocab_size: int) -> tuple[int, int]:
     """The most tokens and vocabulary entries at once. A CPU wants the logits in its cache."""
-    return (384, min(2048, vocab_size)) if jax.default_backend() == "cpu" else (512, vocab_size)
+    return (384, min(2048, vocab_size)) if platform() == "cpu" else (512, vocab_size)
 
 
 def target_logprobs(
-    hidden: jax.Array, head: jax.Array, targets: Array, wanted: Array
+    hidden: jax.Array, head: jax.Array, targets: Array, wanted: Array, cap: float | None = None
 ) -> tuple[jax.Array, jax.Array]:
     """Each target's log-probability, and 1 where it was the first guess. Both are 0 if not wanted.
 
@@ -44,14 +48,16 @@ def target_logprobs(
 
     used = -(-jnp.sum(wanted, axis=1).max() // chunk)
     head = constrain(head, "vocab", None)  # Gathered once, before the loops rather than in them.
-    logprobs, first_guess = _reduce(to_chunks(hidden), head, to_chunks(targets), used)
+    logprobs, first_guess = _reduce(cap, to_chunks(hidden), head, to_chunks(targets), used)
     return from_chunks(logprobs), jax.lax.stop_gradient(from_chunks(first_guess))
 
 
 class _Block:
     """One block of the vocabulary, met by one chunk of tokens."""
 
-    def __init__(self, number: jax.Array, hidden: jax.Array, head: jax.Array) -> None:
+    def __init__(
+        self, number: jax.Array, hidden: jax.Array, head: jax.Array, cap: float | None
+    ) -> None:
         self.size = tile_shape(len(head))[1]
         # The last block moves back to fit, and hides the entries that it would repeat.
         self.start = jnp.minimum(number * self.size, len(head) - self.size)
@@ -59,6 +65,8 @@ class _Block:
         self.entries = jnp.where(entries >= number * self.size, entries, -1)  # [v]
         self.weights = jax.lax.dynamic_slice_in_dim(head, self.start, self.size)  # [v, e]
         logits = constrain(matmul("te,ve->tv", hidden, self.weights), "rows", "vocab")
+        logits = SoftCap(cap)(logits) if cap else logits
+        self.slope = 1 - jnp.square(logits / cap) if cap else 1  # Of the cap.
         self.logits = jnp.where(self.entries >= 0, logits, -jnp.inf)  # [t, v]
 
     @staticmethod
@@ -66,22 +74,29 @@ class _Block:
         return -(-len(head) // tile_shape(len(head))[1])
 
 
-@jax.custom_vjp
-def _reduce(
-    hidden: jax.Array, head: jax.Array, targets: jax.Array, used: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    return _forward(hidden, head, targets, used)[0]
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _reduce(cap: float | None, *inputs: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return _run(cap, *inputs)[:2]
 
 
-def _forward(
-    hidden: jax.Array, head: jax.Array, targets: jax.Array, used: jax.Array
-) -> tuple[tuple[jax.Array, jax.Array], tuple]:
+def _forward(cap: float | None, *primals: Any) -> tuple[tuple[jax.Array, jax.Array], tuple]:
+    inputs = [primal.value for primal in primals]
+    logprobs, first_guess, log_total = _run(cap, *inputs)
+    head_trains = () if primals[1].perturbed else None  # A residual can't be a Python flag.
+    return (logprobs, first_guess), (*inputs, log_total, head_trains)
+
+
+def _run(
+    cap: float | None, hidden: jax.Array, head: jax.Array, targets: jax.Array, used: jax.Array
+) -> tuple[jax.Array, ...]:
+    """Each [n, t]: the log-probability, 1 for a first guess, and the log of the softmax's sum."""
+
     def reduce_chunk(i: jax.Array, results: jax.Array) -> jax.Array:
         chunk = hidden[i]
 
         def add_block(number: jax.Array, running: tuple) -> tuple:
             peak, total, target = running  # Each [t].
-            block = _Block(number, chunk, head)
+            block = _Block(number, chunk, head, cap)
             new_peak = jnp.maximum(peak, block.logits.max(axis=1))
             added = jnp.exp(block.logits - new_peak[:, None]).sum(axis=1)
             place = jnp.clip(targets[i] - block.start, 0, block.size - 1)
@@ -96,38 +111,35 @@ def _forward(
         return results.at[:, i].set(jnp.stack(found))
 
     empty = jnp.zeros((3, *targets.shape), jnp.float32)
-    logprobs, first_guess, log_total = jax.lax.fori_loop(0, used, reduce_chunk, empty)
-    return (logprobs, first_guess), (hidden, head, targets, used, log_total)
+    return tuple(jax.lax.fori_loop(0, used, reduce_chunk, empty))
 
 
-def _backward(saved: tuple, cotangents: tuple) -> tuple[jax.Array, jax.Array, None, None]:
-    hidden, head, targets, used, log_total = saved
+def _backward(cap: float | None, saved: tuple, cotangents: tuple) -> tuple:
+    hidden, head, targets, used, log_total, head_trains = saved
     d_logprobs, _ = cotangents
 
-    def add_chunk(i: jax.Array, sums: tuple) -> tuple[jax.Array, jax.Array]:
+    def add_chunk(i: jax.Array, sums: tuple) -> tuple:
         d_hidden, d_head = sums
         chunk = hidden[i]
 
-        def add_block(number: jax.Array, running: tuple) -> tuple[jax.Array, jax.Array]:
+        def add_block(number: jax.Array, running: tuple) -> tuple:
             d_chunk, d_head = running
-            block = _Block(number, chunk, head)
+            block = _Block(number, chunk, head, cap)
             is_target = block.entries == targets[i][:, None]
-            probabilities = jnp.exp(block.logits - log_total[i][:, None])
-            d_logits = (d_logprobs[i][:, None] * (is_target - probabilities)).astype(chunk.dtype)
-            d_weights = jax.lax.dynamic_slice_in_dim(d_head, block.start, block.size)
-            d_weights += matmul("tv,te->ve", d_logits, chunk)
-            return (
-                d_chunk + matmul("tv,ve->te", d_logits, block.weights),
-                jax.lax.dynamic_update_slice_in_dim(d_head, d_weights, block.start, 0),
-            )
+            surprise = is_target - jnp.exp(block.logits - log_total[i][:, None])
+            d_logits = (d_logprobs[i][:, None] * surprise * block.slope).astype(chunk.dtype)
+            if d_head is not None:
+                d_weights = jax.lax.dynamic_slice_in_dim(d_head, block.start, block.size)
+                d_weights += matmul("tv,te->ve", d_logits, chunk)
+                d_head = jax.lax.dynamic_update_slice_in_dim(d_head, d_weights, block.start, 0)
+            return d_chunk + matmul("tv,ve->te", d_logits, block.weights), d_head
 
         start = (jnp.zeros(chunk.shape, jnp.float32), d_head)
         d_chunk, d_head = jax.lax.fori_loop(0, _Block.count(head), add_block, start)
         return d_hidden.at[i].set(d_chunk.astype(hidden.dtype)), d_head
 
-    start = (jnp.zeros_like(hidden), jnp.zeros_like(head))
-    d_hidden, d_head = jax.lax.fori_loop(0, used, add_chunk, start)
-    return d_hidden, d_head, None, None
+    start = (jnp.zeros_like(hidden), None if head_trains is None else jnp.zeros_like(head))
+    return *jax.lax.fori_loop(0, used, add_chunk, start), None, None
 
 
-_reduce.defvjp(_forward, _backward)
+_reduce.defvjp(_forward, _backward, symbolic_zeros=True)

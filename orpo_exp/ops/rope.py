@@ -1,4 +1,4 @@
-"""Rotary position embeddings, with the scalings that Llama and Mistral checkpoints use."""
+"""Rotary position embeddings, with the scalings that checkpoints use."""
 
 import math
 from collections.abc import Mapping
@@ -13,16 +13,36 @@ from orpo_exp.errors import OrpoError
 
 
 class Rope(NamedTuple):
-    frequencies: tuple[float, ...]  # [head size / 2], radians per position
+    frequencies: tuple[float, ...]  # One a plane, in radians per position
     gain: float = 1.0
 
 
-def make_rope(head_size: int, settings: Mapping[str, Any], max_positions: int) -> Rope:
-    """`settings` is a Hugging Face `rope_parameters`, with `rope_theta` in it."""
+def make_rope(
+    head_size: int, config: Mapping[str, Any], may_rotate_part: bool = False
+) -> tuple[Rope, int]:
+    """From a Hugging Face config: the rope, and the most positions that it holds for."""
+    # transformers 5 writes `rope_parameters`; before, it was `rope_scaling` and keys beside it.
+    settings = {"rope_theta": config.get("rope_theta") or 10_000}
+    settings |= {"partial_rotary_factor": config.get("partial_rotary_factor")}
+    settings |= config.get("rope_scaling") or config.get("rope_parameters") or {}
+    share = settings["partial_rotary_factor"] or 1
+    if share != 1 and not may_rotate_part:
+        raise OrpoError(f"the option partial_rotary_factor={share} is not supported")
+    if any(isinstance(value, dict) for value in settings.values()):
+        raise OrpoError("the option rope_parameters is not supported layer by layer")
+    size, limit = int(head_size * share), config.get("max_position_embeddings", 2048)
     kind = settings.get("rope_type") or settings.get("type") or "default"
-    plain = settings["rope_theta"] ** -(np.arange(0, head_size, 2) / head_size)
-    trained_length = settings.get("original_max_position_embeddings") or max_positions
-    factor = settings.get("factor") or max_positions / trained_length
+    plain = float(settings["rope_theta"]) ** -(np.arange(0, size, 2) / size)
+    original = "original_max_position_embeddings"
+    trained_length = config.get(original) or settings.get(original) or limit
+    factor = settings.get("factor") or limit / trained_length
+
+    if "short_factor" in settings:
+        # LongRoPE switches every token's frequencies by a batch's longest text. We stay below that.
+        growth = math.log(max(factor, 1)) / math.log(trained_length)
+        gain = settings.get("attention_factor") or math.sqrt(1 + growth)
+        frequencies = plain / np.array(settings["short_factor"])
+        return Rope(tuple(frequencies.tolist()), gain), min(limit, trained_length)
     gain = 1.0
     # `slowed` says how far each frequency moves from its plain value to that value / factor.
     if kind in ("default", "dynamic"):  # Dynamic scaling starts past the longest text we accept.
@@ -34,13 +54,10 @@ def make_rope(head_size: int, settings: Mapping[str, Any], max_positions: int) -
         low, high = settings["low_freq_factor"], settings["high_freq_factor"]
         slowed = np.clip((high - turns) / max(high - low, 1e-9), 0, 1)
     elif kind == "yarn":
-        slowed, gain = _yarn_ramp(head_size, settings, trained_length), _yarn_gain(settings, factor)
+        slowed, gain = _yarn_ramp(size, settings, trained_length), _yarn_gain(settings, factor)
     else:
-        raise OrpoError(
-            f"The rope scaling '{kind}' is not supported. "
-            "Use a model with none, or with linear, dynamic, llama3 or yarn."
-        )
-    return Rope(tuple((plain * (1 - slowed + slowed / factor)).tolist()), gain)
+        raise OrpoError(f"the option rope_scaling, with rope_type={kind!r}, is not supported")
+    return Rope(tuple((plain * (1 - slowed + slowed / factor)).tolist()), gain), limit
 
 
 def _yarn_ramp(head_size: int, settings: Mapping[str, Any], trained_length: int) -> np.ndarray:
@@ -63,12 +80,12 @@ def _yarn_gain(settings: Mapping[str, Any], factor: float) -> float:
 
 
 def rotation(rope: Rope, positions: Array) -> tuple[jax.Array, jax.Array]:
-    """Cosines and sines, each [rows, length, 1, head size / 2]."""
+    """Cosines and sines, each [rows, length, 1, planes]."""
     angles = jnp.asarray(positions, jnp.float32)[..., None, None] * jnp.array(rope.frequencies)
     return jnp.cos(angles) * rope.gain, jnp.sin(angles) * rope.gain
 
 
 def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
-    """`x` is [rows, length, heads, head size]; its two halves are the planes' two coordinates."""
-    a, b = jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+    """`x` is [rows, length, heads, head size]: the planes' two coordinates, then what stays."""
+    a, b, rest = jnp.split(x, [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1).astype(x.dtype)

@@ -53,8 +53,8 @@ def recognise(columns: Columns) -> Reader | None:
         )
         wrong = spellings[(ranks[_meaning(right)] + 1 + draw) % len(ranks)]
         if keep_strings:
-            return Sample(prompt + "\n", right.strip(), wrong)
-        return Sample(prompt, right.strip(), wrong, is_chat=True)
+            return Sample(prompt + "\n", right.strip(), wrong, label=_meaning(right))
+        return Sample(prompt, right.strip(), wrong, is_chat=True, label=_meaning(right))
 
     return read
 

@@ -1,36 +1,44 @@
 """Llama, and what shares its layout, such as SmolLM2 and TinyLlama."""
 
+from collections.abc import Iterable
 from typing import Any
 
-from orpo_exp.models.spec import DecoderSpec, module_weights
+from orpo_exp.models.spec import ModelSpec, Weight, module_weights, unsupported
 from orpo_exp.ops.rope import make_rope
 
 ARCHITECTURE = "LlamaForCausalLM"
 PREFIX = "model."
-WEIGHTS = [
-    *module_weights("model.embed_tokens", "tokens"),
-    *module_weights("model.layers.{}.input_layernorm", "blocks.attention_norm"),
-    *module_weights("model.layers.{}.self_attn.q_proj", "blocks.attention.query"),
-    *module_weights("model.layers.{}.self_attn.k_proj", "blocks.attention.key"),
-    *module_weights("model.layers.{}.self_attn.v_proj", "blocks.attention.value"),
-    *module_weights("model.layers.{}.self_attn.o_proj", "blocks.attention.out"),
-    *module_weights("model.layers.{}.post_attention_layernorm", "blocks.mlp_norm"),
-    *module_weights("model.layers.{}.mlp.gate_proj", "blocks.mlp.gate"),
-    *module_weights("model.layers.{}.mlp.up_proj", "blocks.mlp.up"),
-    *module_weights("model.layers.{}.mlp.down_proj", "blocks.mlp.down"),
-    *module_weights("model.norm", "final_norm"),
-    *module_weights("lm_head", "head"),
-]
+LAYER = "model.layers.{}"
 
 
-def translate(config: dict[str, Any]) -> DecoderSpec:
+def weights(spec: ModelSpec) -> list[Weight]:
+    return [
+        *module_weights("model.embed_tokens", "tokens"),
+        *module_weights(f"{LAYER}.input_layernorm", "blocks.attention_norm"),
+        *module_weights(f"{LAYER}.self_attn.q_proj", "blocks.attention.query"),
+        *module_weights(f"{LAYER}.self_attn.k_proj", "blocks.attention.key"),
+        *module_weights(f"{LAYER}.self_attn.v_proj", "blocks.attention.value"),
+        *module_weights(f"{LAYER}.self_attn.o_proj", "blocks.attention.out"),
+        *module_weights(f"{LAYER}.post_attention_layernorm", "blocks.mlp_norm"),
+        *module_weights(f"{LAYER}.mlp.gate_proj", "blocks.mlp.gate"),
+        *module_weights(f"{LAYER}.mlp.up_proj", "blocks.mlp.up"),
+        *module_weights(f"{LAYER}.mlp.down_proj", "blocks.mlp.down"),
+        *module_weights("model.norm", "final_norm"),
+        *module_weights("lm_head", "head"),
+    ]
+
+
+def weights_but(spec: ModelSpec, *replacements: Weight) -> list[Weight]:
+    """Llama's table, with other entries for some of our parameters."""
+    replaced = {name for weight in replacements for name in weight.ours}
+    return [*(w for w in weights(spec) if w.ours[0] not in replaced), *replacements]
+
+
+def translate(config: dict[str, Any], may_rotate_part: bool = False) -> ModelSpec:
     heads = config["num_attention_heads"]
     head_size = config.get("head_dim") or config["hidden_size"] // heads
-    max_positions = config.get("max_position_embeddings", 2048)
-    # transformers 5 writes `rope_parameters`; before, it was `rope_theta` and `rope_scaling`.
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    rope = {"rope_theta": float(config.get("rope_theta", 10_000)), **rope}
-    return DecoderSpec(
+    rope, max_positions = make_rope(head_size, config, may_rotate_part)
+    return ModelSpec(
         vocab_size=config["vocab_size"],
         width=config["hidden_size"],
         layers=config["num_hidden_layers"],
@@ -43,8 +51,20 @@ def translate(config: dict[str, Any]) -> DecoderSpec:
         gated_mlp=True,
         rms_norm=True,
         norm_epsilon=config.get("rms_norm_eps", 1e-6),
-        attention_bias=config.get("attention_bias", False),
-        mlp_bias=config.get("mlp_bias", False),
         tied_head=config.get("tie_word_embeddings", False),
-        rope=make_rope(head_size, rope, max_positions),
+        query_scale=head_size**-0.5,
+        query_key_value_bias=config.get("attention_bias", False),
+        attention_out_bias=config.get("attention_bias", False),
+        mlp_bias=config.get("mlp_bias", False),
+        rope=rope,
     )
+
+
+def windows(config: dict[str, Any], slides: Iterable[bool]) -> tuple[int | None, ...]:
+    """`slides` says which layers have the window, where the config has no `layer_types`."""
+    if kinds := config.get("layer_types"):
+        known = {"full_attention", "sliding_attention"}
+        if not set(kinds) <= known or len(kinds) != config["num_hidden_layers"]:
+            raise unsupported("layer_types", kinds)
+        slides = [kind == "sliding_attention" for kind in kinds]
+    return tuple(config.get("sliding_window") if has_window else None for has_window in slides)

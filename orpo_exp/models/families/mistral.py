@@ -4,16 +4,17 @@ from dataclasses import replace
 from typing import Any
 
 from orpo_exp.models.families import llama
-from orpo_exp.models.spec import DecoderSpec
+from orpo_exp.models.spec import ModelSpec, only
 
 ARCHITECTURE = "MistralForCausalLM"
 PREFIX = llama.PREFIX
-WEIGHTS = llama.WEIGHTS
+weights = llama.weights
 
 _DEFAULTS = {"num_key_value_heads": 8, "max_position_embeddings": 131_072, "sliding_window": 4096}
 
 
-def translate(config: dict[str, Any]) -> DecoderSpec:
+def translate(config: dict[str, Any]) -> ModelSpec:
     config = _DEFAULTS | config
+    only(config, attention_bias=False, mlp_bias=False)
     spec = llama.translate(config)
-    return replace(spec, window=config["sliding_window"], attention_bias=False, mlp_bias=False)
+    return replace(spec, windows=llama.windows(config, [True] * spec.layers))

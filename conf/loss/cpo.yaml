@@ -1,0 +1,2 @@
+name: cpo
+nll_scope: response

@@ -1,0 +1,2 @@
+name: dpo
+nll_scope: response

@@ -1,0 +1,2 @@
+name: ipo
+nll_scope: response

@@ -1,0 +1,89 @@
+"""Our parameters as a stream of transformers' tensors. No host holds more than a layer of them."""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from orpo_exp.batch import Params
+from orpo_exp.hf.folder import ModelFolder
+from orpo_exp.hf.table import Entry, entries
+from orpo_exp.hf.weights import open_tensors
+from orpo_exp.mesh import sharding
+from orpo_exp.models.architecture import by_name
+from orpo_exp.models.lora import Lora, factor, module_name
+
+Factors = dict[str, tuple[np.ndarray, np.ndarray]]  # By their module: [rank, in] and [out, rank].
+
+
+def in_order(folder: ModelFolder) -> Iterator[tuple[list[Entry], int | None]]:
+    """The tensors outside the stacks, and then each layer's."""
+    stacks: dict[str, list[Entry]] = {}
+    for entry in entries(folder):
+        stack = entry.weight.theirs.partition("{}")[0] if entry.layers else ""
+        stacks.setdefault(stack, []).append(entry)
+    for members in stacks.values():
+        for layer in range(members[0].layers) if members[0].layers else [None]:
+            yield members, layer
+
+
+def their_shapes(folder: ModelFolder) -> dict[str, tuple[int, ...]]:
+    return {
+        entry.weight.theirs.format(layer): entry.their_shape
+        for members, layer in in_order(folder)
+        for entry in members
+    }
+
+
+def trained_tensors(params: Params, folder: ModelFolder) -> Iterator[np.ndarray]:
+    """In the order of `their_shapes`. Every host must take part."""
+    flat = by_name(params)
+    for members, layer in in_order(folder):
+        found = fetch({name: flat[name] for entry in members for name in entry.weight.ours}, layer)
+        for entry in members:
+            tensor = entry.fuse([found[name] for name in entry.weight.ours])
+            yield tensor.T if entry.weight.transposed else tensor
+
+
+def lora_factors(params: Params, lora: Lora, folder: ModelFolder) -> Factors:
+    found = fetch(by_name(params))
+    return {
+        module_name(entry.weight).format(layer): (
+            found[factor(entry.weight.ours[0], "a")][layer],
+            entry.fuse([found[factor(name, "b")][layer] for name in entry.weight.ours]),
+        )
+        for entry in entries(folder)
+        if entry.weight in lora.targets
+        for layer in range(entry.layers or 0)
+    }
+
+
+def merged_tensors(factors: Factors, scale: float, start: ModelFolder) -> Iterator[np.ndarray]:
+    """The starting weights as they are stored, plus LoRA's updates: what PEFT would merge."""
+    with open_tensors(start) as stored:
+        for members, layer in in_order(start):
+            for entry in members:
+                tensor = stored.take(entry, layer or 0)[:].astype(np.float32)
+                if entry.weight.theirs.endswith(".weight") and (
+                    pair := factors.get(module_name(entry.weight).format(layer))
+                ):
+                    update = scale * pair[1] @ pair[0]
+                    tensor += update.T if entry.weight.transposed else update
+                yield tensor
+
+
+def fetch(arrays: dict[str, jax.Array], layer: int | None = None) -> dict[str, np.ndarray]:
+    """Sharded arrays, or one layer of each, on this host."""
+    mesh = next(iter(arrays.values())).sharding.mesh  # type: ignore[attr-defined]
+    return jax.device_get(_gatherer(mesh)(arrays, None if layer is None else np.int32(layer)))
+
+
+@cache
+def _gatherer(mesh: Mesh) -> Any:
+    def gather_layer(arrays: dict[str, jax.Array], layer: jax.Array | None) -> dict[str, jax.Array]:
+        return arrays if layer is None else {name: x[layer] for name, x in arrays.items()}
+
+    return jax.jit(gather_layer, out_shardings=sharding(mesh))

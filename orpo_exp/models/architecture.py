@@ -1,0 +1,80 @@
+"""All of a model but its weights."""
+
+from dataclasses import dataclass
+from functools import cache, reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jax.sharding import Mesh
+
+from orpo_exp.batch import Params
+from orpo_exp.mesh import sharding
+from orpo_exp.models.decoder import Decoder
+from orpo_exp.models.encoder_decoder import EncoderDecoder
+from orpo_exp.models.layers import LowRank
+from orpo_exp.models.lora import Lora
+from orpo_exp.models.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """It is hashable, so jitted functions can close over it."""
+
+    spec: ModelSpec
+    dtype: str = "float32"
+    remat: str = "light"
+    lora: Lora | None = None
+
+    def bind(self, *parts: Params) -> Decoder:
+        """`parts` hold the parameters between them, such as the trained and the frozen ones."""
+        flat = {name: value for part in parts for name, value in by_name(part).items()}
+        flat |= {copy: flat[original] for copy, original in self._copies.items()}
+        return nnx.merge(_abstract(self)[0], nested(flat))
+
+    def parameters(self) -> dict[str, Any]:
+        """Each parameter by its dotted name, with `shape`, `axes` and `decays` but no value."""
+        flat = nnx.to_flat_state(_abstract(self)[1])
+        named = {".".join(map(str, path)): variable for path, variable in flat}
+        return {name: variable for name, variable in named.items() if name not in self._copies}
+
+    def shapes(self, mesh: Mesh) -> tuple[Params, Params]:
+        """The trained parameters and the frozen ones, as shapes and shardings without values."""
+        trained: Params = {}
+        frozen: Params = {}
+        frozen_dtype = (self.lora and self.lora.frozen_dtype) or self.dtype
+        for name, p in self.parameters().items():
+            is_frozen = self.lora is not None and ".lora." not in name
+            part, dtype = (frozen, frozen_dtype) if is_frozen else (trained, "float32")
+            where = sharding(mesh, p.axes, p.shape)
+            part[name] = jax.ShapeDtypeStruct(p.shape, jnp.dtype(dtype), sharding=where)
+        return nested(trained), nested(frozen)
+
+    @property
+    def _copies(self) -> dict[str, str]:
+        return self.lora.copies if self.lora else {}
+
+
+def by_name(params: Params) -> dict[str, Any]:
+    return flatten_dict(params, sep=".")
+
+
+def nested(flat: dict[str, Any]) -> Params:
+    return unflatten_dict(flat, sep=".")
+
+
+@cache
+def _abstract(architecture: Architecture) -> tuple[Any, Any]:
+    def build() -> Decoder:
+        spec, lora = architecture.spec, architecture.lora
+        kind = EncoderDecoder if spec.encoder else Decoder
+        model = kind(spec, architecture.dtype, architecture.remat)
+        if lora is not None:
+            for name in lora.layers:
+                layer: Any = reduce(getattr, name.split("."), model)
+                layer.lora = LowRank(layer, lora.rank, lora.scale)
+        return model
+
+    return nnx.split(nnx.eval_shape(build))

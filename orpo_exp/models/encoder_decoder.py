@@ -1,0 +1,59 @@
+"""T5: the decoder, with an encoder that reads each prompt once for both of its answers."""
+
+import jax
+from flax import nnx
+
+from orpo_exp.batch import Array, Prompts
+from orpo_exp.models.blocks import (
+    Block,
+    KeysValues,
+    Memory,
+    View,
+    head_projection,
+    run_stack,
+    split_heads,
+)
+from orpo_exp.models.decoder import Decoder
+from orpo_exp.models.layers import Linear, Norm, parameter
+from orpo_exp.models.spec import EncoderSpec, ModelSpec
+from orpo_exp.ops.mask import Buckets, Mask
+
+
+class PositionBias(nnx.Module):
+    def __init__(self, heads: int, encoder: EncoderSpec, both_ways: bool) -> None:
+        self.buckets = Buckets(encoder.buckets, encoder.max_distance, both_ways)
+        self.weight = parameter((None, encoder.buckets), (None, heads), decays=False)
+
+    def view(self, mask: Mask) -> View:
+        return View(mask, None, self.buckets, self.weight[...].astype("float32"))
+
+
+class EncoderDecoder(Decoder):
+    def __init__(self, spec: ModelSpec, dtype: str, remat: str) -> None:
+        super().__init__(spec, dtype, remat)
+        assert spec.encoder is not None
+        self.position_bias = PositionBias(spec.heads, spec.encoder, both_ways=False)
+        self.encoder_position_bias = PositionBias(spec.heads, spec.encoder, both_ways=True)
+        self.encoder_blocks = Block(spec, spec.encoder.layers)
+        self.encoder_norm = Norm(spec)
+        # Each decoder layer's keys and values of the prompt. Generation makes them only once.
+        self.memory_key = head_projection(spec, spec.layers, spec.key_heads)
+        self.memory_value = head_projection(spec, spec.layers, spec.key_heads)
+
+    def view(self, mask: Mask) -> View:
+        return self.position_bias.view(mask)
+
+    def encode(self, prompts: Prompts | None, reader_positions: Array) -> Memory:
+        assert prompts is not None
+        within = Mask(*prompts.own_span, prompts.positions, prompts.positions)
+        x = self.tokens(prompts.tokens).astype(self.dtype)
+        x, _ = run_stack(
+            self.encoder_blocks, x, self.encoder_position_bias.view(within), self.remat
+        )
+        x, rows = self.encoder_norm(x), len(prompts.tokens)
+
+        def project(layer: tuple[Linear, Linear]) -> KeysValues:
+            return KeysValues(*(split_heads(f(x), rows, self.spec.head_size) for f in layer))
+
+        entries = jax.lax.map(project, (self.memory_key, self.memory_value))
+        return Memory(entries, Mask(*prompts.reader_span, reader_positions, prompts.positions))

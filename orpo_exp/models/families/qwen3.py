@@ -1,0 +1,22 @@
+"""Qwen3: Qwen2 without the biases, and with a norm on each head's queries and keys."""
+
+from dataclasses import replace
+from typing import Any
+
+from orpo_exp.models.families import llama, qwen2
+from orpo_exp.models.spec import ModelSpec, Weight, module_weights
+
+ARCHITECTURE = "Qwen3ForCausalLM"
+PREFIX = llama.PREFIX
+
+
+def weights(spec: ModelSpec) -> list[Weight]:
+    return [
+        *llama.weights(spec),
+        *module_weights(f"{llama.LAYER}.self_attn.q_norm", "blocks.attention.query_norm"),
+        *module_weights(f"{llama.LAYER}.self_attn.k_norm", "blocks.attention.key_norm"),
+    ]
+
+
+def translate(config: dict[str, Any]) -> ModelSpec:
+    return replace(qwen2.any_qwen({"head_dim": 128} | config), head_norms=True)

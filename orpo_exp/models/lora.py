@@ -1,0 +1,97 @@
+"""LoRA: which layers get a low-rank update, and how it starts."""
+
+import zlib
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from orpo_exp.errors import OrpoError
+from orpo_exp.models.spec import Weight
+
+_ATTENTION, _MLP = ("attention.", "memory_"), ("mlp.",)  # Parts of our parameters' names.
+_KINDS = {"all": _ATTENTION + _MLP, "attention": _ATTENTION, "mlp": _MLP}
+
+
+@dataclass(frozen=True)
+class LoraSettings:
+    rank: int = field(default=0, metadata={"min": 0})
+    alpha: float | None = field(default=None, metadata={"above": 0})
+    targets: tuple[str, ...] = ("all",)
+    frozen_dtype: Literal["float32", "bfloat16"] | None = None  # None is the compute type.
+
+
+@dataclass(frozen=True)
+class Lora:
+    """Where a checkpoint fuses several of our layers they share one `a`, as they do in PEFT."""
+
+    rank: int
+    alpha: float
+    targets: tuple[Weight, ...]
+    frozen_dtype: str | None = None
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+    @property
+    def layers(self) -> list[str]:
+        return [name.removesuffix(".weight") for target in self.targets for name in target.ours]
+
+    @property
+    def copies(self) -> dict[str, str]:
+        """From each `a` that is another's, to that one."""
+        return {
+            factor(name, "a"): factor(target.ours[0], "a")
+            for target in self.targets
+            for name in target.ours[1:]
+        }
+
+
+def factor(weight: str, which: str) -> str:
+    """The name of `a` or `b`, from that of the weight that they update."""
+    return f"{weight.removesuffix('.weight')}.lora.{which}"
+
+
+def module_name(target: Weight) -> str:
+    return target.theirs.removesuffix(".weight")
+
+
+def pick_lora(
+    settings: LoraSettings, weights: Sequence[Weight], present: Container[str]
+) -> Lora | None:
+    """A target is `all`, `attention`, `mlp`, or the end of a module's name, as in PEFT."""
+    if not settings.rank:
+        return None
+
+    def matches(weight: Weight, target: str) -> bool:
+        if target in _KINDS:
+            return any(part in weight.ours[0] for part in _KINDS[target])
+        return module_name(weight).endswith(f".{target}")
+
+    linear = [
+        weight
+        for weight in weights
+        if weight.ours[0] in present and weight.ours[0].endswith(".weight")
+        if matches(weight, "all") and "norm" not in weight.ours[0]
+    ]
+    for target in settings.targets or ("nothing",):
+        if not any(matches(weight, target) for weight in linear):
+            names = dict.fromkeys(module_name(weight).rpartition(".")[2] for weight in linear)
+            raise OrpoError(
+                f"model.lora.targets names {target}, which is no linear layer of this model's "
+                f"blocks. Use any of: {', '.join([*_KINDS, *names])}."
+            )
+    picked = [w for w in linear if any(matches(w, target) for target in settings.targets)]
+    return Lora(
+        settings.rank, settings.alpha or 2.0 * settings.rank, tuple(picked), settings.frozen_dtype
+    )
+
+
+def first_values(name: str, shape: tuple[int, ...], seed: int) -> np.ndarray:
+    """`b` is zero, so training starts from the model itself. `a` is uniform, as in PEFT."""
+    if name.endswith(".b"):
+        return np.zeros(shape, np.float32)
+    random = np.random.RandomState([seed, zlib.crc32(name.encode())])
+    return (random.uniform(-1, 1, shape) * shape[-1] ** -0.5).astype(np.float32)
