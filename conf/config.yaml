@@ -7,17 +7,24 @@ defaults:
   - loss: orpo
   - mesh: auto
   - tracker: wandb
+  - recipe: null
   - sweep: null
+  - override hydra/sweeper: trials
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
-task: train                     # train, inspect (show the data), eval (score it) or export
-run_dir: outputs/${new_name:}   # where everything is written; name an earlier one to resume it
+task: train                     # train, inspect, eval, export, plan or report
+run_dir: outputs/${new_name:}   # a folder or gs://...; name an earlier one to resume it
 
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub name, a folder, or a run's export/
   revision: null                # a hub branch, tag or commit
   dtype: null                   # float32 or bfloat16; null is float32 on a CPU only
+  lora:
+    rank: 0                     # 0 trains every weight
+    alpha: null                 # the update is scaled by alpha / rank; null is twice the rank
+    targets: [all]              # all, attention, mlp, or PEFT's names such as q_proj
+    frozen_dtype: null          # how frozen weights are held; null is model.dtype
 
 data:
   path: builtin:demo            # a file, folder, glob or hub dataset
@@ -48,7 +55,7 @@ data:
 
 loss:
   name: orpo                    # set by the preset
-  beta: ${demo_or:1.0,0.1}      # the weight of the odds ratio: the paper's lambda
+  beta: ${demo_or:1.0,0.1}      # the preference's weight; for ORPO, the paper's lambda
   nll_scope: ${demo_or:response,sequence}  # sequence (prompt and answer) or response
 
 optim:
@@ -68,13 +75,25 @@ train:
   eval_every: ${demo_or:9,200}  # in steps; 0 means only before and after
   checkpoint_every: 200         # in steps; 0 means only at the end
   keep_checkpoints: 3           # the latest ones, besides the best; 0 keeps them all
-  seed: 0                       # decides the data order
-  samples: ${demo_or:3,0}       # held-out prompts to answer before and after training
+  seed: 0                       # decides the data order, LoRA's start and sampling
+  samples: 3                    # held-out prompts to answer at each evaluation
+  profile: false                # write a JAX trace of the second and third steps
+  compile_cache: true           # keep compiled programs on disk, for the next start
+
+generate:                       # how those prompts are answered
+  max_tokens: 32
+  temperature: 0.0              # 0 is greedy
+  top_p: 1.0
 
 mesh:                           # axis sizes; -1 takes the devices that are left
   data: 1
   fsdp: -1
   tensor: 1
+
+distributed:                    # for hosts that aren't on Cloud TPU or under srun
+  coordinator: null             # HOST:PORT of process 0
+  num_processes: null
+  process_id: null
 
 tracker:                        # W&B's environment variables work too
   kind: wandb                   # set by the preset
@@ -90,6 +109,11 @@ export:
   step: last                    # last, best or a number
   dtype: float32                # float32 or bfloat16
 
+plan:
+  topology: null                # the TPU slice to compile for, such as v5e:4x4
+  slices: 1
+  config: null                  # set by large models' presets, to plan with no download
+
 hydra:
   # A job writes nothing but its run folder, and relative paths stay the user's.
   output_subdir: null
@@ -98,5 +122,6 @@ hydra:
   job:
     chdir: false
   sweep:
-    dir: ${run_dir}
-    subdir: trial_${hydra.job.num}
+    # For launchers' own files, which can be pickles. Trials are written in run_dir.
+    dir: ${cache_folder:}/launcher/${new_name:}
+    subdir: ${hydra.job.num}

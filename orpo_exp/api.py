@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from orpo_exp.compose import compose_config, quote
+from orpo_exp import stopping
+from orpo_exp.compose import compose_config, spell
 from orpo_exp.data.sources import check_python_data
 from orpo_exp.errors import OrpoError
 from orpo_exp.run.inputs import Job
@@ -37,7 +38,7 @@ def train(
     if isinstance(overrides, str):
         raise OrpoError(f"overrides is one string. Pass a list, such as {overrides.split()}.")
     if isinstance(overrides, Mapping):
-        overrides = [f"{key}={_spell(value)}" for key, value in overrides.items()]
+        overrides = [f"{key}={spell(value)}" for key, value in overrides.items()]
     paths = {"model.path": model, "run_dir": run_dir}
     rows = {}
     for argument, key, value in (
@@ -49,15 +50,8 @@ def train(
         elif value is not None or argument == "data":
             check_python_data(value, argument)
             paths[key], rows[argument] = f"python:{type(value).__name__}", value
-    given = [f"{key}={_spell(value)}" for key, value in paths.items() if value is not None]
+    given = [f"{key}={spell(value)}" for key, value in paths.items() if value is not None]
     config = compose_config([*overrides, *given])
+    stopping.requested.clear()
     folder = run_job(Job(config, data=rows.get("data"), eval_data=rows.get("eval_data")))
     return TrainResult(folder.path, folder.export, folder.summary)
-
-
-def _spell(value: Any) -> str:
-    if isinstance(value, list | tuple):
-        return f"[{','.join(map(_spell, value))}]"
-    if isinstance(value, str | os.PathLike):
-        return quote(os.fspath(value))
-    return "null" if value is None else str(value)

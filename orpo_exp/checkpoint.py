@@ -1,19 +1,33 @@
-"""Asynchronous Orbax checkpoints. They hold arrays only, and restore onto any mesh."""
+"""Asynchronous Orbax checkpoints. They hold arrays and checksums, and restore onto any mesh."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 from types import TracebackType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import orbax.checkpoint as ocp
 
+from orpo_exp import hosts
 from orpo_exp.batch import Params
-from orpo_exp.errors import OrpoError, first_line
+from orpo_exp.errors import OrpoError, first_line, is_out_of_memory
+from orpo_exp.paths import in_bucket, read_json, remove_folder
 from orpo_exp.state import TrainState
 
 Keep = Callable[[list[int]], set[int]]
+
+
+class Damaged(OrpoError):
+    pass
+
+
+@cache
+def _orbax() -> Any:
+    """It takes seconds to import, which a new run's first step shouldn't wait for."""
+    import orbax.checkpoint
+
+    return orbax.checkpoint
 
 
 class _KeepPolicy:
@@ -29,11 +43,8 @@ class Checkpoints:
     """`keep` picks, from the steps on disk, those that outlive the next save."""
 
     def __init__(self, folder: Path, keep: Keep = set) -> None:
-        self.folder = folder.resolve()
-        options = ocp.CheckpointManagerOptions(
-            preservation_policy=_KeepPolicy(keep), cleanup_tmp_directories=True
-        )
-        self._manager = ocp.CheckpointManager(self.folder, options=options)
+        self.folder, self._keep = folder if in_bucket(folder) else folder.resolve(), keep
+        self._manager: Any = None
 
     def __enter__(self) -> "Checkpoints":
         return self
@@ -41,41 +52,106 @@ class Checkpoints:
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self._manager.close()
+        if self._manager is not None:
+            if error is None:
+                self._manager.close()
+            else:
+                with hosts.deadline(error):
+                    self._manager.close()
 
     def steps(self) -> list[int]:
-        return sorted(self._manager.all_steps())
+        """Those that are whole, or are being written by this run."""
+        if self._manager is not None:
+            return sorted(self._manager.all_steps())
+        return hosts.on_main(self._stored_steps)
 
-    def save(self, state: TrainState) -> None:
-        """Returns once the arrays are copied; they are written while training goes on."""
-        items = {name: ocp.args.StandardSave(tree) for name, tree in _items(state).items()}
+    def _stored_steps(self) -> list[int]:
+        return sorted(_orbax().utils.checkpoint_steps(self.folder)) if self.folder.exists() else []
+
+    def save(self, state: TrainState) -> bool:
+        """Starts the writing, which goes on beside training. False for weights that aren't finite."""
+        ocp, trees = _orbax(), _items(state)
+        is_finite, checksums = jax.device_get(_examine(trees))
+        if not is_finite:
+            return False
+        if self._manager is None:
+            options = ocp.CheckpointManagerOptions(
+                preservation_policy=_KeepPolicy(self._keep), cleanup_tmp_directories=True
+            )
+            self._manager = ocp.CheckpointManager(self.folder, options=options)
+        items = {name: ocp.args.StandardSave(tree) for name, tree in trees.items()}
+        items["checksums"] = ocp.args.JsonSave(jax.tree.map(int, checksums))
         self._manager.save(int(state.step), args=ocp.args.Composite(**items), force=True)
+        return True
+
+    def raise_failure(self) -> None:
+        """Of a save in the background."""
+        if self._manager is not None:
+            self._manager.check_for_errors()
 
     def wait(self) -> None:
-        self._manager.wait_until_finished()
+        if self._manager is not None:
+            self._manager.wait_until_finished()
 
-    def restore(self, step: int, like: TrainState) -> TrainState:
-        """`like` gives the shapes and shardings."""
+    def restore(self, step: int, like: TrainState) -> tuple[Params, Any]:
+        """The trained weights and the optimiser's state. `like` gives shapes and shardings."""
         found = self._restore(step, _items(like))
         moments = [found["optimiser"][name] for name in _by_name(like.opt_state)]
-        return like.replace(
-            params=found["params"],
-            opt_state=jax.tree.unflatten(jax.tree.structure(like.opt_state), moments),
-            step=jax.device_put(jnp.int32(step), like.step.sharding),
-        )
+        return found["params"], jax.tree.unflatten(jax.tree.structure(like.opt_state), moments)
 
     def restore_params(self, step: int, like: Params) -> Params:
         return self._restore(step, {"params": like})["params"]
 
-    def _restore(self, step: int, like: dict[str, Any]) -> Any:
-        items = {name: ocp.args.StandardRestore(tree) for name, tree in like.items()}
+    def set_aside(self, step: int) -> None:
+        """Make room for saving this step again. A bucket can't rename it, so there it goes."""
+        folder, aside = self.folder / str(step), self.folder.parent / f"damaged_checkpoint_{step}"
+        with hosts.together():
+            if hosts.is_main():
+                remove_folder(folder if in_bucket(folder) else aside)
+                if not in_bucket(folder):
+                    folder.rename(aside)
+
+    def _restore(self, step: int, like: dict[str, Any]) -> dict[str, Any]:
+        # The bare handler waits for no other host, so one host's failure leaves none hanging.
+        ocp, folder, fault = _orbax(), self.folder / str(step), None
         try:
-            return self._manager.restore(step, args=ocp.args.Composite(**items))
+            stored = read_json(folder / "checksums" / "metadata")
+            found = {
+                name: ocp.StandardCheckpointHandler().restore(
+                    _as_theirs(folder / name), args=ocp.args.StandardRestore(tree)
+                )
+                for name, tree in like.items()
+            }
         except Exception as error:  # Orbax wraps TensorStore's errors in plain Exceptions.
-            raise OrpoError(
-                f"The checkpoint {self.folder / str(step)} is damaged ({first_line(error)}). "
-                "Restore it from a copy, or move it away to fall back on the one before."
-            ) from error
+            if is_out_of_memory(error):
+                raise
+            fault = first_line(error)
+        fault = next(filter(None, hosts.gather(fault)), None)
+        if fault is None:
+            checksums = jax.device_get(_examine(found)[1])
+            if any(checksum != stored.get(name) for name, checksum in checksums.items()):
+                fault = "its values are not the ones that were saved"
+        if fault is not None:
+            raise Damaged(f"the checkpoint {folder} is damaged ({fault})")
+        return found
+
+
+def _as_theirs(path: Path) -> Any:
+    from etils import epath
+
+    return epath.Path(path)
+
+
+@jax.jit
+def _examine(trees: dict[str, Any]) -> tuple[jax.Array, dict[str, jax.Array]]:
+    """Whether the weights are finite, and each tree's bits summed, which no mesh changes."""
+
+    def checksum(tree: Any) -> jax.Array:
+        sums = [leaf.view(jnp.uint32).sum(dtype=jnp.uint32) for leaf in jax.tree.leaves(tree)]
+        return jnp.stack(sums).sum(dtype=jnp.uint32)
+
+    finite = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(trees["params"])]
+    return jnp.stack(finite).all(), {name: checksum(tree) for name, tree in trees.items()}
 
 
 def _items(state: TrainState) -> dict[str, Any]:
@@ -83,10 +159,6 @@ def _items(state: TrainState) -> dict[str, Any]:
 
 
 def _by_name(opt_state: Any) -> dict[str, Any]:
-    """Names such as `mu.tokens.weight`. They leave out the places in Optax's chain, so that a
-    change to the chain does not orphan stored checkpoints."""
-    named = {}
-    for path, leaf in jax.tree.leaves_with_path(opt_state):
-        keys = tuple(key for key in path if not isinstance(key, jax.tree_util.SequenceKey))
-        named[jax.tree_util.keystr(keys, simple=True, separator=".")] = leaf
-    return named
+    """Names such as `mu.tokens.weight`, which no change to Optax's own types can orphan."""
+    leaves = jax.tree.leaves_with_path(opt_state)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}

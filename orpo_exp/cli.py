@@ -8,21 +8,22 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable
-from pathlib import Path
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
+from orpo_exp import hosts, stopping, sweep
+from orpo_exp.allocator import release_memory
 from orpo_exp.compose import preset_names, protect, readable_errors, to_config
 from orpo_exp.console import say
-from orpo_exp.errors import Interrupted, OrpoError, first_line
-from orpo_exp.paths import conf_folder
+from orpo_exp.errors import EXIT_FAILED, EXIT_INTERRUPTED, Interrupted, OrpoError, explain
+from orpo_exp.paths import as_path, conf_folder
 from orpo_exp.run.inputs import Job
 from orpo_exp.run.tasks import run_job
-
-EXIT_FAILED, EXIT_INTERRUPTED = 1, 75
+from orpo_exp.sweep.sweeper import Outcome
+from orpo_exp.trackers import Trial
 
 _HELP = """\
 orpo-exp tunes a Hugging Face language model on chosen and rejected answers, with ORPO.
@@ -31,7 +32,9 @@ orpo-exp tunes a Hugging Face language model on chosen and rejected answers, wit
   python -m orpo_exp task=inspect data.path=pairs.csv      see your data as the model will
   python -m orpo_exp data.path=pairs.csv model.path=NAME   train on it
   python -m orpo_exp task=eval data.path=pairs.csv model.path=RUN/export
-  python -m orpo_exp -m loss.beta=0.1,0.5                  one run for each value
+  python -m orpo_exp -m loss.beta=0.1,0.5                  a sweep, with a leaderboard and a report
+  python -m orpo_exp task=report run_dir=RUN               review a run or a sweep again
+  python -m orpo_exp task=plan model=mistral_7b plan.topology=v5e:4x4
 
 Choose a preset with group=name. Add folders of your own presets with --config-dir.
 
@@ -55,65 +58,61 @@ def main() -> int:
     # Hydra's parser wants the overrides together, but a flag may be typed between them.
     in_order = sorted(arguments, key=lambda word: word.startswith("-") or "=" not in word)
     sys.argv[1:] = [protect(argument, sweeping) for argument in in_order]
-    statuses: list[int] = []
+    sweep.register()
 
     @hydra.main(str(conf_folder()), "config", version_base="1.3")
-    def run(composed: DictConfig) -> None:
-        # Caught here, so that a failed trial frees its model and the sweep goes on.
-        statuses.append(_reporting_errors(lambda: run_job(_make_job(composed, arguments))))
-        if statuses[-1] == EXIT_INTERRUPTED:
-            raise SystemExit(EXIT_INTERRUPTED)
+    def run(composed: DictConfig) -> Outcome | None:
+        if HydraConfig.get().mode == RunMode.MULTIRUN:
+            return _run_trial(composed, arguments)
+        if name := HydraConfig.get().runtime.choices.get("sweep"):
+            raise OrpoError(f"sweep={name} needs -m: python -m orpo_exp -m sweep={name}")
+        run_job(Job(to_config(composed), f"{_command(arguments)} run_dir={{run_dir}}"))
+        return None
 
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves its errors to us.
-    status = _reporting_errors(run)
-    if len(statuses) > 1:
-        say(f"\n{statuses.count(0)} of {len(statuses)} trials finished.")
-    return max([status, *statuses])
+    return _reporting_errors(run).exit_status
 
 
-def _make_job(composed: DictConfig, arguments: list[str]) -> Job:
-    runtime = HydraConfig.get()
+def _command(arguments: list[str]) -> str:
     kept = [argument for argument in arguments if not re.match(r"\+*run_dir=", argument)]
-    command = shlex.join(["python", "-m", "orpo_exp", *kept])
-    if runtime.mode != RunMode.MULTIRUN:
-        if sweep := runtime.runtime.choices.get("sweep"):
-            raise OrpoError(f"sweep={sweep} needs -m: python -m orpo_exp -m sweep={sweep}")
-        return Job(to_config(composed), f"{command} run_dir={{run_dir}}")
-    trial = Path(runtime.runtime.output_dir)
-    say(f"\nTrial {trial.name}: {' '.join(runtime.overrides.task)}")
-    OmegaConf.update(composed, "run_dir", str(trial))
-    resume = f"{command} run_dir={shlex.quote(str(trial.parent))}"
-    return Job(to_config(composed), resume, sweep=trial.parent.name)
+    return shlex.join(["python", "-m", "orpo_exp", *kept])
 
 
-def _reporting_errors(action: Callable[[], object]) -> int:
+def _run_trial(composed: DictConfig, arguments: list[str]) -> Outcome:
+    """Errors stop here, so that a failed trial frees its model and the sweep goes on."""
+    _quieten_libraries()  # A launcher may have started a new process.
+    if "trial" not in HydraConfig.get().sweeper:
+        raise OrpoError("Other sweepers can't name or resume trials. Leave hydra/sweeper as it is.")
+    trial, folder = Trial(**HydraConfig.get().sweeper.trial), as_path(composed.run_dir)
+    if any(hosts.gather(stopping.requested.is_set())):
+        return Outcome(EXIT_INTERRUPTED)
+    say(f"\n== {folder.name}: {trial.label}")
+    resume = f"{_command(arguments)} run_dir={shlex.quote(str(folder.parent))}"
+    outcome = _reporting_errors(lambda: run_job(Job(to_config(composed), resume, trial)))
+    if outcome.exit_status == EXIT_INTERRUPTED:
+        stopping.requested.set()
+    release_memory()
+    return outcome
+
+
+def _reporting_errors(action: Callable[[], object]) -> Outcome:
     try:
         with readable_errors():
             action()
     except (Interrupted, KeyboardInterrupt) as stop:
-        print(str(stop) or "Stopped.", file=sys.stderr)
-        return EXIT_INTERRUPTED
-    except OrpoError as error:
-        message = str(error)
-    except OSError as error:
-        message = f"{first_line(error)}. Check the disk's space and permissions, and run again."
+        print(explain(stop), file=sys.stderr)
+        return Outcome(EXIT_INTERRUPTED)
     except Exception as error:
-        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
-            message = (
-                "Out of memory. Lower train.microbatch_tokens or data.max_length, set "
-                "train.remat=full, or use more devices."
-            )
-        else:
+        if (message := explain(error)) is None:
             traceback.print_exc()
             message = "This is a fault in orpo-exp. Please report it, with the lines above."
-    else:
-        return 0
-    print(f"Error: {message}", file=sys.stderr)
-    return EXIT_FAILED
+        print(f"Error: {message}", file=sys.stderr)
+        return Outcome(EXIT_FAILED, message)
+    return Outcome(0)
 
 
 def _quieten_libraries() -> None:
-    for name in ("absl", "huggingface_hub", "datasets", "jax._src.xla_bridge"):
+    for name in ("absl", "huggingface_hub", "datasets", "jax._src.xla_bridge", "matplotlib"):
         logging.getLogger(name).setLevel(logging.ERROR)
     for variable in ("TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY", "DATASETS_VERBOSITY"):
         os.environ.setdefault(variable, "error")
@@ -122,6 +121,7 @@ def _quieten_libraries() -> None:
 def help_text() -> str:
     """The keys are `config.yaml` itself, so the help can't fall behind it."""
     groups = sorted(path.name for path in conf_folder().iterdir() if path.is_dir())
+    groups.remove("hydra")
     presets = "\n".join(f"  {group + ':':9}{', '.join(preset_names(group))}" for group in groups)
     text = (conf_folder() / "config.yaml").read_text(encoding="utf-8")
     lines = []

@@ -1,5 +1,6 @@
 """Hydra's side of the config: overrides in, a validated `Config` out, and readable refusals."""
 
+import os
 import re
 import secrets
 from collections.abc import Iterator, Sequence
@@ -17,7 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 from orpo_exp.config import Config, parse_config
 from orpo_exp.data.settings import DEMO
 from orpo_exp.errors import OrpoError, did_you_mean, first_line
-from orpo_exp.paths import conf_folder
+from orpo_exp.paths import cache_folder, conf_folder
 from orpo_exp.validate import unknown_key
 
 # Their values are text as typed. Hydra would refuse "my data (1).csv", and read 007 as 7.
@@ -36,6 +37,7 @@ def _new_name() -> str:
 
 
 OmegaConf.register_new_resolver("demo_or", _demo_or, replace=True)
+OmegaConf.register_new_resolver("cache_folder", lambda: str(cache_folder()), replace=True)
 OmegaConf.register_new_resolver("new_name", _new_name, replace=True, use_cache=True)
 
 
@@ -43,6 +45,15 @@ def quote(text: str) -> str:
     """In Hydra's grammar, backslashes are doubled only before a quote."""
     escaped = re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + (m[2] and "\\'"), text)
     return f"'{escaped}'"
+
+
+def spell(value: Any) -> str:
+    """A value as an override would have it."""
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(spell, value))}]"
+    if isinstance(value, str | os.PathLike):
+        return quote(os.fspath(value))
+    return "null" if value is None else str(value)
 
 
 def protect(override: str, sweeping: bool = False) -> str:
@@ -85,6 +96,8 @@ def readable_errors() -> Iterator[None]:
 
 def _explain(error: Exception) -> OrpoError:
     message = str(error)
+    if isinstance(error.__cause__, OrpoError):  # From our sweeper, as Hydra builds it.
+        return error.__cause__
     if isinstance(error, OverrideParseException):
         return OrpoError(
             f"Can't read the override {error.override}. Write key=value, and quote a value with "

@@ -2,12 +2,16 @@
 
 import codecs
 import inspect
+import re
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
 from orpo_exp.data.settings import DataSettings
 from orpo_exp.errors import OrpoError
+from orpo_exp.generate import GenerateSettings
+from orpo_exp.hosts import DistributedSettings
 from orpo_exp.losses import LossConfig
+from orpo_exp.models.lora import LoraSettings
 from orpo_exp.optim import OptimSettings
 from orpo_exp.plugins import load_plugin, plugin_names
 from orpo_exp.trackers import TrackerSettings
@@ -21,6 +25,7 @@ class ModelSettings:
     path: str
     revision: str | None
     dtype: Dtype | None
+    lora: LoraSettings
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,8 @@ class TrainSettings:
     keep_checkpoints: int = field(metadata={"min": 0})
     seed: int = field(metadata={"min": 0, "below": 2**32})
     samples: int = field(metadata={"min": 0})
+    profile: bool
+    compile_cache: bool
 
 
 @dataclass(frozen=True)
@@ -64,8 +71,15 @@ class ExportSettings:
 
 
 @dataclass(frozen=True)
+class PlanSettings:
+    topology: str | None
+    slices: int = field(metadata={"min": 1})
+    config: dict[str, Any] | None  # A preset's config.json, for planning with no download.
+
+
+@dataclass(frozen=True)
 class Config:
-    task: Literal["train", "inspect", "eval", "export"]
+    task: Literal["train", "inspect", "eval", "export", "plan", "report"]
     run_dir: str
     model: ModelSettings
     data: DataSettings
@@ -75,6 +89,9 @@ class Config:
     mesh: MeshSettings
     tracker: TrackerSettings
     export: ExportSettings
+    generate: GenerateSettings
+    distributed: DistributedSettings
+    plan: PlanSettings
 
     def as_dict(self) -> dict[str, Any]:
         """With the keys that users type."""
@@ -90,9 +107,37 @@ def parse_config(tree: dict[str, Any]) -> Config:
     _check_plugin("tracker.kind", config.tracker.kind, "orpo_exp.trackers")
     _check_mesh(config.mesh)
     _check_data(config.data)
-    if "://" in config.run_dir:
-        raise OrpoError(f"run_dir={config.run_dir} is not supported. Use a local folder.")
+    _check_distributed(config.distributed)
+    check_run_dir(config.run_dir)
+    if config.task == "plan" and config.plan.topology is None:
+        raise OrpoError(
+            "task=plan needs a TPU to plan for. Add one, such as plan.topology=v5e:4x4."
+        )
     return config
+
+
+def check_run_dir(run_dir: str) -> None:
+    if "://" in run_dir and not re.match(r"gs://[^/]+/[^/]", run_dir):
+        raise OrpoError(
+            f"run_dir={run_dir} is not supported. Use a local folder, or gs://BUCKET/FOLDER."
+        )
+
+
+def _check_distributed(given: DistributedSettings) -> None:
+    if given == DistributedSettings() or given.num_processes == 1:
+        return
+    for key, value in asdict(given).items():
+        if value is None:
+            raise OrpoError(
+                f"distributed.{key} is missing. Set all three distributed keys, or none."
+            )
+    if not re.fullmatch(r".+:\d+", str(given.coordinator)):
+        raise OrpoError(f"distributed.coordinator={given.coordinator} is not valid. Use HOST:PORT.")
+    if given.process_id not in range(given.num_processes or 0):
+        raise OrpoError(
+            f"distributed.process_id={given.process_id} is not valid. "
+            f"The {given.num_processes} processes count from 0."
+        )
 
 
 def _gather_options(loss: Any) -> Any:
@@ -112,7 +157,10 @@ def _check_plugin(key: str, name: str, package: str) -> None:
 
 def _check_loss(loss: LossSettings) -> None:
     _check_plugin("loss.name", loss.name, "orpo_exp.losses")
-    accepted = inspect.signature(load_plugin("orpo_exp.losses", loss.name).loss).parameters
+    plugin = load_plugin("orpo_exp.losses", loss.name)
+    if loss.beta == 0 and getattr(plugin, "NEEDS_POSITIVE_BETA", False):
+        raise OrpoError(f"loss.beta=0 is not valid for loss={loss.name}. Use a number above 0.")
+    accepted = inspect.signature(plugin.loss).parameters
     keywords = [name for name, kind in accepted.items() if kind.kind is kind.KEYWORD_ONLY]
     for key in loss.options.keys() - keywords:
         raise unknown_key(f"loss.{key}", [f"loss.{name}" for name in (*keywords, "nll_scope")])

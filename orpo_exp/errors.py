@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+EXIT_FAILED, EXIT_INTERRUPTED = 1, 75
+
 
 class OrpoError(ValueError):
     """Bad input, or a run that can't go on. The message names the cause and the remedy."""

@@ -3,6 +3,7 @@
 A bucket has no append, no lock and no atomic rename of a folder, so nothing here relies on them.
 """
 
+import codecs
 import json
 import math
 import os
@@ -10,12 +11,13 @@ import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO, cast
+from typing import IO, Any, cast
 
 import xxhash
 
 PACKAGE = Path(__file__).parent
 _BLOCK = 1 << 22
+_UTF8 = codecs.getwriter("utf-8")
 
 
 def conf_folder() -> Path:
@@ -93,12 +95,11 @@ def replacing_folder(target: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[TextIO]:
-    """Write a text file so that a kill leaves the old one or the new one, never a part."""
+def replacing(path: Path, mode: str = "w") -> Iterator[IO[Any]]:
+    """Write a file so that a kill leaves the old one or the new one, never a part."""
     draft = path if in_bucket(path) else path.with_name(f".{path.name}.draft")
-    with draft.open("w", encoding="utf-8") as stream:  # An upload shows only once it is whole.
-        cast(Any, stream).reconfigure(errors="backslashreplace")
-        yield stream
+    with draft.open("wb") as binary:  # An upload shows only once it is whole.
+        yield binary if mode == "wb" else cast(Any, _UTF8(binary, "backslashreplace"))
     if draft != path:
         draft.replace(path)
 

@@ -54,8 +54,8 @@ class TrainState(struct.PyTreeNode):
         return self.replace(params=params, opt_state=opt_state, step=self.step + 1)
 
 
-def default_dtype() -> Literal["float32", "bfloat16"]:
-    return "float32" if jax.default_backend() == "cpu" else "bfloat16"
+def default_dtype(platform: str | None = None) -> Literal["float32", "bfloat16"]:
+    return "float32" if (platform or jax.default_backend()) == "cpu" else "bfloat16"
 
 
 def first_weights(

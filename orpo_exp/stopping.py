@@ -6,7 +6,14 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from orpo_exp import hosts
+from orpo_exp.errors import Interrupted
+
 requested = threading.Event()
+
+
+class StopRequested(Interrupted):
+    """Raised between two pieces of work, so the state is whole and can be saved."""
 
 
 def _request(number: int, _: object) -> None:
@@ -19,13 +26,19 @@ def _request(number: int, _: object) -> None:
 
 
 @contextmanager
-def deferred() -> Iterator[None]:
+def deferred(when: bool = True) -> Iterator[None]:
     """Meanwhile, Ctrl-C and SIGTERM only set `requested`."""
     on_main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if on_main else ()
+    numbers = (signal.SIGINT, signal.SIGTERM) if on_main and when else ()
     before = {number: signal.signal(number, _request) for number in numbers}
     try:
         yield
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+def stop_if_asked() -> None:
+    """Every host stops at the same call, whichever of them got the signal."""
+    if any(hosts.gather(requested.is_set())):
+        raise StopRequested

@@ -11,10 +11,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import yaml
+from orpo_exp.run.folder import open_run_folder
 from wandb.proto.wandb_internal_pb2 import Record
 
 from orpo_exp.errors import OrpoError
-from orpo_exp.run.folder import open_run_folder
 from orpo_exp.trackers.wandb import pick_mode
 from tests import tiny
 from tests.helpers import (

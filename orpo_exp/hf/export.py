@@ -52,13 +52,15 @@ def save_base(
         copy_files(Path(local), draft)
 
 
-def export_model(params: Params, base: ModelFolder, target: Path, dtype: str, card: str) -> None:
-    """Every host takes part, and process 0 writes."""
+def export_model(
+    params: Params, base: ModelFolder, target: Path, dtype: str, texts: dict[str, str]
+) -> None:
+    """Every host takes part, and process 0 writes. `texts` are more files, by name."""
     tensors = trained_tensors(params, base)
     if not hosts.is_main():
         deque(tensors, maxlen=0)
         return
-    with _model_folder(base, target, dtype, card) as draft:
+    with _model_folder(base, target, dtype, texts) as draft:
         write_model(their_shapes(base), tensors, dtype, draft)
 
 
@@ -69,23 +71,26 @@ def export_lora(
     base: ModelFolder,
     target: Path,
     dtype: str,
-    card: str,
+    texts: dict[str, str],
 ) -> None:
     """`start` holds the weights that stayed frozen."""
     factors = lora_factors(params, lora, start)
     if hosts.is_main():
-        with _model_folder(base, target, dtype, card) as draft:
+        with _model_folder(base, target, dtype, texts) as draft:
             merged = merged_tensors(factors, lora.scale, start)
             write_model(their_shapes(start), merged, dtype, draft)
             _write_adapter(factors, lora, start, draft / "adapter")
 
 
 @contextmanager
-def _model_folder(base: ModelFolder, target: Path, dtype: str, card: str) -> Iterator[Path]:
+def _model_folder(
+    base: ModelFolder, target: Path, dtype: str, texts: dict[str, str]
+) -> Iterator[Path]:
     with replacing_folder(target) as draft:
         yield draft
         copy_files(base.path, draft, but=[CONFIG_FILE])
-        write_text(draft / "README.md", card)
+        for name, text in texts.items():
+            write_text(draft / name, text)
         # It comes last, so that a part of an export in a bucket doesn't load. transformers 5 reads
         # `dtype`, and earlier versions `torch_dtype`.
         write_json(draft / CONFIG_FILE, base.config | {"dtype": dtype, "torch_dtype": dtype})

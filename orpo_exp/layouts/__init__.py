@@ -3,8 +3,10 @@
 They change memory and speed, never the result.
 """
 
-from orpo_exp.layouts.base import Layout
+from orpo_exp.layouts.base import Layout, Workload
 from orpo_exp.layouts.packed import PackedLayout
 from orpo_exp.layouts.padded import PaddedLayout
+
+__all__ = ["LAYOUTS", "Layout", "Workload"]
 
 LAYOUTS: dict[str, type[Layout]] = {"packed": PackedLayout, "padded": PaddedLayout}

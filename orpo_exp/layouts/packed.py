@@ -27,6 +27,8 @@ from orpo_exp.state import TrainState, Weights, abstract_state
 from orpo_exp.step import add_gradients, update
 
 _TRAINING_SHAPES = 4
+# XLA's matrix library is its fastest for products, and slower than XLA's own code for the rest.
+_CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 _adders: dict[tuple[Program, Shape], Future] = {}  # They outlive a run, for a sweep's next trial.
 
 
@@ -158,8 +160,9 @@ def _adder(program: Program) -> Any:
         beta, loss = knobs.pop("beta"), replace(program.loss, options=knobs)
         return add_gradients(grads, weights[0], score, totals, beta, loss)
 
+    options = _CPU_OPTIONS if program.mesh.devices.flat[0].platform == "cpu" else None
     placed = (shardings_of(program.architecture.shapes(program.mesh)[0]), sharding(program.mesh))
-    return jax.jit(add_microbatch, donate_argnums=0, out_shardings=placed)
+    return jax.jit(add_microbatch, donate_argnums=0, out_shardings=placed, compiler_options=options)
 
 
 @cache

@@ -21,7 +21,7 @@ from orpo_exp.ops.matmul import matmul
 
 def tile_shape(vocab_size: int) -> tuple[int, int]:
     """The most tokens and vocabulary entries at once. A CPU wants the logits in its cache."""
-    return (384, min(2048, vocab_size)) if platform() == "cpu" else (512, vocab_size)
+    return (512, min(2048, vocab_size)) if platform() == "cpu" else (512, vocab_size)
 
 
 def target_logprobs(

@@ -116,18 +116,19 @@ def _forward(
         total = jnp.maximum(total, 1)  # It is less only for filler that sees no key.
         return (out / total).astype(query.dtype), peak + jnp.log(total)
 
-    out, log_total = checkpoint_name(
-        jax.lax.map(query_tile, jnp.arange(len(query))), ATTENTION_RESULT
-    )
+    results = jax.lax.map(query_tile, jnp.arange(len(query)))
+    out, log_total = checkpoint_name(results, ATTENTION_RESULT)
     return out, (query, key, value, table, tiles, out, log_total)
 
 
 def _backward(adjust: Adjust | None, saved: tuple, d_out: jax.Array) -> tuple:
     query, key, value, table, tiles, out, log_total = saved
-    overlap = (d_out.astype(jnp.float32) * out).sum(axis=-1, keepdims=True)  # [n, r, h, q, 1]
 
     def query_tile(sums: tuple, i: jax.Array) -> tuple[tuple, jax.Array]:
         queries, d_outs = query[i], d_out[i]
+        overlap = (d_outs.astype(jnp.float32) * out[i]).sum(axis=-1, keepdims=True)
+        # XLA on a CPU has no fast kernel that sums over its left factor's rows.
+        queries_t, d_outs_t = queries.mT, d_outs.mT
 
         def add_key_tile(turn: jax.Array, running: tuple) -> tuple:
             d_queries, d_key, d_value, d_table = running
@@ -136,10 +137,10 @@ def _backward(adjust: Adjust | None, saved: tuple, d_out: jax.Array) -> tuple:
             scores, pull = jax.vjp(partial(_scores, adjust, tiles.at(i, j), i), products, table)
             weights = jnp.exp(scores - log_total[i])
             d_weights = matmul("rhqd,rhtd->rhqt", d_outs, value[j])
-            d_products, d_entries = pull(weights * (d_weights - overlap[i]))
+            d_products, d_entries = pull(weights * (d_weights - overlap))
             d_products = d_products.astype(query.dtype)
-            d_keys = matmul("rhqt,rhqd->rhtd", d_products, queries)
-            d_values = matmul("rhqt,rhqd->rhtd", weights.astype(query.dtype), d_outs)
+            d_keys = matmul("rhdq,rhqt->rhdt", queries_t, d_products)
+            d_values = matmul("rhdq,rhqt->rhdt", d_outs_t, weights)
             return (
                 d_queries + matmul("rhqt,rhtd->rhqd", d_products, key[j]),
                 jax.lax.dynamic_update_index_in_dim(d_key, d_key[j] + d_keys, j, 0),
@@ -151,10 +152,10 @@ def _backward(adjust: Adjust | None, saved: tuple, d_out: jax.Array) -> tuple:
         d_queries, *rest = jax.lax.fori_loop(0, tiles.counts[i], add_key_tile, start)
         return tuple(rest), d_queries.astype(query.dtype)
 
-    zeros = jnp.zeros(key.shape, jnp.float32)
+    zeros = jnp.zeros(key.mT.shape, jnp.float32)
     start = (zeros, zeros, jax.tree.map(jnp.zeros_like, table))
     (d_key, d_value, d_table), d_query = jax.lax.scan(query_tile, start, jnp.arange(len(query)))
-    return d_query, d_key.astype(key.dtype), d_value.astype(value.dtype), d_table, None
+    return d_query, d_key.mT.astype(key.dtype), d_value.mT.astype(value.dtype), d_table, None
 
 
 _attend = jax.custom_vjp(lambda *inputs: _forward(*inputs)[0], nondiff_argnums=(0,))

@@ -1,46 +1,87 @@
 """Turns a checkpoint into `export/`, at the end of training or as `task=export`."""
 
+from contextlib import suppress
+from dataclasses import asdict
 from typing import Any
 
+from orpo_exp import hosts
 from orpo_exp.batch import Params
-from orpo_exp.checkpoint import Checkpoints
-from orpo_exp.config import ExportSettings
+from orpo_exp.checkpoint import Checkpoints, Damaged
+from orpo_exp.config import Config
 from orpo_exp.console import notice, say
 from orpo_exp.errors import OrpoError
-from orpo_exp.hf.export import export_model
-from orpo_exp.hf.folder import ModelFolder
-from orpo_exp.hf.weights import abstract_params
+from orpo_exp.folder import RunFolder
+from orpo_exp.hf.export import export_lora, export_model
+from orpo_exp.hf.folder import ModelFolder, find_model
+from orpo_exp.hf.weights import settled
 from orpo_exp.mesh import make_mesh
-from orpo_exp.models.decoder import Architecture
-from orpo_exp.run.folder import RunFolder
+from orpo_exp.models.architecture import Architecture
+from orpo_exp.models.lora import LoraSettings
+from orpo_exp.paths import to_json
+from orpo_exp.run.engine import lora_of
 from orpo_exp.run.inputs import Job
+from orpo_exp.run.model_card import LINEAGE_FILE, lineage, model_card
 
 
 def export_task(job: Job, folder: RunFolder) -> None:
     if not folder.holds_training:
         raise OrpoError(f"{folder.path} holds no training run. Set run_dir to the run to export.")
     with Checkpoints(folder.checkpoints) as checkpoints:
-        step = export_run(folder, checkpoints, job.config.export)
+        step = export_run(folder, checkpoints, job.config)
     say(f"Exported step {step} to {folder.export}")
 
 
 def export_run(
     folder: RunFolder,
     checkpoints: Checkpoints,
-    settings: ExportSettings,
+    config: Config,
     last_params: Params | None = None,
+    start: ModelFolder | None = None,
 ) -> int:
-    """`last_params` are those of the last checkpoint, if they are in memory anyway."""
-    steps, evaluations = checkpoints.steps(), folder.evaluations()
-    step = _pick_step(settings.step, steps, evaluations)
+    """The last checkpoint's weights and the starting model are passed if they are at hand."""
+    steps, dtype = checkpoints.steps(), config.export.dtype
+    step = _pick_step(config.export.step, steps, folder.evaluations())
+    base = ModelFolder.at(str(folder.base), folder.base)
+    lora = lora_of(LoraSettings(**folder.read_config()["model"]["lora"]), base)
     params = last_params if step == steps[-1] else None
     if params is None:
-        spec = ModelFolder(str(folder.base), folder.base, None).spec
-        params = checkpoints.restore_params(step, abstract_params(Architecture(spec), make_mesh()))
-    card = _model_card(folder, step, evaluations)
-    export_model(params, folder.base, folder.export, settings.dtype, card)
-    folder.update_summary(export={"step": step, "dtype": settings.dtype})
+        like, _ = Architecture(base.spec, lora=lora).shapes(make_mesh(**asdict(config.mesh)))
+        try:
+            params = checkpoints.restore_params(step, like)
+        except Damaged as damage:
+            listed = ", ".join(str(other) for other in steps if other != step) or "there is none"
+            raise OrpoError(
+                f"Can't export: {damage}. Set export.step to another: {listed}."
+            ) from None
+    stages = lineage(folder, step)
+    texts = {
+        "README.md": model_card(stages, base.spec.encoder is not None),
+        LINEAGE_FILE: to_json({"stages": stages}, indent=2),
+    }
+    with hosts.together():
+        if lora is None:
+            export_model(params, base, folder.export, dtype, texts)
+        else:
+            start = start or _frozen_model(folder, config)
+            export_lora(params, lora, start, base, folder.export, dtype, texts)
+    folder.update_summary(export={"step": step, "dtype": dtype})
     return step
+
+
+def _frozen_model(folder: RunFolder, config: Config) -> ModelFolder:
+    """A LoRA checkpoint has no frozen weights. They are where the run found them, or have moved."""
+    record = folder.summary["model"]
+    for name, revision in (
+        (record["path"], record["commit"]),
+        (config.model.path, config.model.revision),
+    ):
+        with suppress(OrpoError):
+            if (model := find_model(name, revision)).fingerprint == record["fingerprint"]:
+                return settled(model)
+    raise OrpoError(
+        f"This LoRA run started from {record['path']}, which is gone or has changed. "
+        "Set model.path to a copy of those weights."
+    )
 
 
 def best_step(steps: list[int], evaluations: dict[int, dict[str, Any]]) -> int | None:
@@ -70,29 +111,3 @@ def _pick_step(wanted: str | int, steps: list[int], evaluations: dict[int, dict[
             "Train with export.step=best to keep every new best."
         )
     return step
-
-
-def _model_card(folder: RunFolder, step: int, evaluations: dict[int, dict[str, Any]]) -> str:
-    config, model = folder.read_config(), folder.summary["model"]
-    loss, optim = config["loss"], config["optim"]
-    base = f"base_model: {model['path']}\n" if model["commit"] else ""
-    settings = {
-        "Starting weights": f"`{model['path']}` ({model['commit'] or model['fingerprint']})",
-        "Data": f"`{config['data']['path']}`, {folder.summary['split']['train']} examples",
-        "Loss": f"{loss['name']}, beta {loss['beta']}, NLL over the {loss['nll_scope']}",
-        "Steps": f"{step}, of {config['train']['batch_size']} examples each",
-        "Learning rate": f"{optim['lr']}, {optim['schedule']}",
-    }
-    for name, title in (("pair_accuracy", "Held-out accuracy"), ("loss", "Held-out loss")):
-        before, after = (evaluations.get(at, {}).get(name) for at in (0, step))
-        if before is not None and after is not None:
-            settings[title] = f"{before:.3f} before, {after:.3f} after"
-    table = "\n".join(f"| {name} | {value} |" for name, value in settings.items())
-    return (
-        f"---\nlibrary_name: transformers\npipeline_tag: text-generation\n{base}"
-        f"tags:\n- {loss['name']}\n- orpo-exp\n---\n\n"
-        "# A model tuned with orpo-exp\n\n"
-        f"| | |\n|---|---|\n{table}\n\n"
-        "Load this folder with transformers' `AutoModelForCausalLM` and `AutoTokenizer`. "
-        "The licences of the starting weights and of the data apply.\n"
-    )

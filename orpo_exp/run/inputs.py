@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from orpo_exp import hosts
 from orpo_exp.config import Config
 from orpo_exp.data.cache import Corpus, load_corpus
 from orpo_exp.data.chat import ChatFormat, read_template
@@ -15,19 +16,28 @@ from orpo_exp.data.check import (
 )
 from orpo_exp.data.sources import find_source
 from orpo_exp.data.stream import Subset, split, whole
-from orpo_exp.data.tokenize import Encoder
+from orpo_exp.data.tokenize import Encoder, SeparateEncoder
 from orpo_exp.errors import OrpoError
+from orpo_exp.folder import RunFolder
 from orpo_exp.hf.folder import ModelFolder, find_model
-from orpo_exp.paths import write_jsonl
-from orpo_exp.run.folder import RunFolder
+from orpo_exp.hf.weights import settled
+from orpo_exp.paths import digest_values
+from orpo_exp.trackers import Trial
 
 _DEFAULT_MAX_LENGTH = 1024
+CONTENTS = {
+    "model.path": "the starting weights (model.path, model.revision)",
+    "data.path": "the content of data.path (or data.config, data.split, data.revision)",
+    "data.eval_path": "the content of data.eval_path (or data.eval_split)",
+    "data.chat_template": "data.chat_template",
+    "tokens": "the tokens that the data gives (the tokenizer of model.path, data.encoding)",
+}
 
 
 class Job(NamedTuple):
     config: Config
     resume_hint: str = "the same call, with run_dir={run_dir}"
-    sweep: str | None = None
+    trial: Trial | None = None
     data: Any = None  # Rows from Python, which stand in for `data.path`.
     eval_data: Any = None
 
@@ -54,11 +64,36 @@ class Inputs:
             print_split_check(checks["split"])
         return {"rows": checks["data"]["rows"], **checks}
 
+    def contents(self) -> dict[str, str | None]:
+        """Fingerprints of the model and the data, by the key that chooses each."""
+        chat, subsets = self.chat, (self.train, self.held_out)
+        return {
+            "model.path": self.model.fingerprint,
+            "data.path": self.corpus.fingerprint,
+            "data.eval_path": None if self.eval_corpus is None else self.eval_corpus.fingerprint,
+            "data.chat_template": digest_values([chat.choice == "none", chat.template]),
+            "tokens": digest_values(subset.index["example_hash"].tolist() for subset in subsets),
+        }
+
+    def require_same_on_hosts(self) -> None:
+        hosts.require_same({CONTENTS[key]: value for key, value in self.contents().items()})
+
     def list_lost_rows(self, folder: RunFolder) -> None:
         for prefix, corpus in (("", self.corpus), ("eval_", self.eval_corpus)):
             if corpus is not None:
-                write_jsonl(folder.path / f"{prefix}skipped.jsonl", corpus.skipped())
-                write_jsonl(folder.path / f"{prefix}cut.jsonl", cut_rows(corpus))
+                folder.write_lines(f"{prefix}skipped.jsonl", corpus.skipped())
+                folder.write_lines(f"{prefix}cut.jsonl", cut_rows(corpus))
+
+
+def pick_max_length(config: Config, model: ModelFolder) -> int:
+    limit = model.spec.max_positions
+    max_length = config.data.max_length or min(_DEFAULT_MAX_LENGTH, limit)
+    if max_length > limit:
+        raise OrpoError(
+            f"data.max_length={max_length} is more than the {limit} tokens that {model.name} "
+            f"can take. Use data.max_length={limit} or less."
+        )
+    return max_length
 
 
 def load_inputs(job: Job, with_eval: bool = True) -> Inputs:
@@ -74,15 +109,11 @@ def load_inputs(job: Job, with_eval: bool = True) -> Inputs:
         eval_source = find_source(eval_data, data, held_out=True)
 
     model = find_model(config.model.path, config.model.revision)
-    limit = model.spec.max_positions
-    max_length = data.max_length or min(_DEFAULT_MAX_LENGTH, limit)
-    if max_length > limit:
-        raise OrpoError(
-            f"data.max_length={max_length} is more than the {limit} tokens that {model.name} "
-            f"can take. Use data.max_length={limit} or less."
-        )
+    max_length = pick_max_length(config, model)
     chat = ChatFormat(model.load_tokenizer(), data.chat_template, template)
-    encoder = Encoder(chat, max_length, model.spec.vocab_size)
+    encoder = (SeparateEncoder if model.spec.encoder else Encoder)(
+        chat, max_length, model.spec.vocab_size
+    )
     needs_pairs = config.loss.config.needs_pairs
     corpus = load_corpus(source, encoder, data, needs_pairs)
     eval_corpus = load_corpus(eval_source, encoder, data, needs_pairs) if eval_source else None
@@ -91,4 +122,5 @@ def load_inputs(job: Job, with_eval: bool = True) -> Inputs:
     else:
         train, held_out = whole(corpus), whole(eval_corpus)
     config = replace(config, data=replace(data, max_length=max_length))
+    model = model if config.task == "inspect" else settled(model)
     return Inputs(config, model, chat, corpus, eval_corpus, train, held_out)

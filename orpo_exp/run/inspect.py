@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from orpo_exp import hosts
 from orpo_exp.console import progress_bar, say
 from orpo_exp.data.cache import Corpus
+from orpo_exp.folder import RunFolder
 from orpo_exp.paths import replacing, to_json
-from orpo_exp.run.folder import RunFolder
 from orpo_exp.run.inputs import Inputs, Job, load_inputs
 
 _SHOWN_EXAMPLES = 3
@@ -19,14 +20,19 @@ def inspect(job: Job, folder: RunFolder) -> None:
     checks = inputs.check()
     _show_examples(inputs)
     inputs.list_lost_rows(folder)
-    _write_examples(inputs.corpus, inputs.model.spec.vocab_size, folder)
+    if hosts.is_main():
+        _write_examples(inputs.corpus, inputs.model.spec.vocab_size, folder)
     folder.start_summary("inspect", status="finished", **checks)
     say(f"\nWrote examples.jsonl, skipped.jsonl, cut.jsonl and summary.json in {folder.path}")
 
 
 def _show_examples(inputs: Inputs) -> None:
     loss, tokenizer = inputs.config.loss.config, inputs.chat.tokenizer
-    also = ", and the prompt's count in nll_loss" if loss.scores_prompt else ""
+    also = (
+        ", and the prompt's count in nll_loss"
+        if loss.scores_prompt and not inputs.model.spec.encoder
+        else ""
+    )
     say(f"\nThe tokens in [[ ]] are trained as the answer{also}.")
     for place in range(min(_SHOWN_EXAMPLES, len(inputs.corpus))):
         prompt, chosen, rejected = inputs.corpus.example(place)

@@ -1,0 +1,4 @@
+# For large TPU slices: each layer is split over four neighbouring chips, and FSDP does the rest.
+data: 1
+fsdp: -1
+tensor: 4

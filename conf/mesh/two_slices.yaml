@@ -1,0 +1,4 @@
+# FSDP within each TPU slice, and copies across the slower links between two slices.
+data: 2
+fsdp: -1
+tensor: 1

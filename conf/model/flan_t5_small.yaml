@@ -1,0 +1,1 @@
+path: google/flan-t5-small

@@ -1,0 +1,1 @@
+path: HuggingFaceTB/SmolLM2-135M

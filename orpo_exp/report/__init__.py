@@ -1,0 +1,1 @@
+"""Reviews of runs and sweeps, made from their folders alone."""
