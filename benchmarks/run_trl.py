@@ -1,4 +1,4 @@
-"""Trains with TRL's ORPOTrainer, in file order, as the outside reference for numbers and speed.
+"""Trains with TRL, in file order, as the outside reference for numbers and speed.
 
 It needs torch and trl, so it runs in an environment of its own: see docs/benchmarks.md.
 
@@ -15,6 +15,8 @@ from typing import Any
 import datasets
 import torch
 import transformers
+from trl import DPOConfig, DPOTrainer
+from trl.experimental.cpo import CPOConfig, CPOTrainer
 from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
 SETTINGS = {
@@ -33,27 +35,50 @@ SETTINGS = {
 }
 
 
+TRAINERS = {
+    "orpo": (ORPOTrainer, ORPOConfig, {}),
+    "dpo": (DPOTrainer, DPOConfig, {"loss_type": "sigmoid"}),
+    "ipo": (DPOTrainer, DPOConfig, {"loss_type": "ipo"}),
+    "simpo": (CPOTrainer, CPOConfig, {"loss_type": "simpo", "cpo_alpha": 0.0, "simpo_gamma": 0.5}),
+    "cpo": (CPOTrainer, CPOConfig, {}),
+}
+
+
 class Stopwatch(transformers.TrainerCallback):
     def __init__(self) -> None:
         self.marks: list[float] = []
 
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
-        self.marks.append(time.perf_counter())
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        self.marks.append(time.time())
 
     on_step_end = on_step_begin
 
 
-def train(model: str, pairs: list[dict[str, str]], **settings: Any) -> list[dict[str, float]]:
-    """Each step's metrics. `settings` are ORPOConfig's."""
+def loader(model: str | Path) -> Any:
+    if transformers.AutoConfig.from_pretrained(model).is_encoder_decoder:
+        return transformers.AutoModelForSeq2SeqLM
+    return transformers.AutoModelForCausalLM
+
+
+def train(
+    model: str, pairs: list[dict[str, str]], loss: str = "orpo", **settings: Any
+) -> list[dict[str, float]]:
+    """Each step's metrics. `settings` are those of the trainer's config."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
-    network = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    watch = Stopwatch()
+    config = transformers.AutoConfig.from_pretrained(model)
+    if config.is_encoder_decoder:
+        config.dropout_rate = 0.0  # TRL turns off dropout modules, and T5's attention has none.
+        settings = {"max_completion_length": 1024} | settings
+    network = loader(model).from_pretrained(model, config=config, dtype=torch.float32)
+    watch, (kind, configure, own) = Stopwatch(), TRAINERS[loss]
     with tempfile.TemporaryDirectory() as folder:
-        trainer = ORPOTrainer(
+        trainer = kind(
             network,
-            ORPOConfig(folder, **SETTINGS | settings),
+            args=configure(folder, **SETTINGS | own | settings),
             train_dataset=datasets.Dataset.from_list(pairs),
             processing_class=tokenizer,
             callbacks=[watch],
@@ -61,7 +86,7 @@ def train(model: str, pairs: list[dict[str, str]], **settings: Any) -> list[dict
         trainer.train()
     steps = [line for line in trainer.state.log_history if "loss" in line]
     spans = zip(steps, watch.marks[::2], watch.marks[1::2], strict=True)
-    return [line | {"seconds": end - start} for line, start, end in spans]
+    return [line | {"seconds": end - start, "ended": end} for line, start, end in spans]
 
 
 if __name__ == "__main__":

@@ -69,7 +69,7 @@ class Checkpoints:
         return sorted(_orbax().utils.checkpoint_steps(self.folder)) if self.folder.exists() else []
 
     def save(self, state: TrainState) -> bool:
-        """Starts the writing, which goes on beside training. False for weights that aren't finite."""
+        """Starts the writing, which goes on beside training. False if a weight isn't finite."""
         ocp, trees = _orbax(), _items(state)
         is_finite, checksums = jax.device_get(_examine(trees))
         if not is_finite:

@@ -1,10 +1,51 @@
 import json
 import os
+import pickletools
+import struct
 import subprocess
 import sys
+import time
+from contextlib import closing
+from pathlib import Path
+from socket import socket
 
+import numpy as np
+import pytest
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
+
+from orpo_exp.batch import Example
+from orpo_exp.compose import compose_config
+from orpo_exp.hf.folder import find_model
+from orpo_exp.hf.weights import settled
+from orpo_exp.layouts import LAYOUTS, Workload
+from orpo_exp.layouts.base import lengths_of
+from orpo_exp.losses import LossConfig
+from orpo_exp.mesh import make_mesh
+from orpo_exp.models.architecture import Architecture
+from orpo_exp.models.lora import LoraSettings
+from orpo_exp.run.engine import lora_of
+from orpo_exp.run.inputs import Job
+from orpo_exp.run.tasks import run_job
+from orpo_exp.state import first_weights
+from tests import tiny
+
+EXAMPLES = [Example(*parts) for parts in tiny.random_examples()]
+TIMINGS = {"seconds", "pairs_per_second", "token_fill"}
+
+
+def load_model(path, **lora):
+    folder = settled(find_model(str(path)))
+    architecture = Architecture(folder.spec, lora=lora_of(LoraSettings(**lora), folder))
+    return folder, architecture, first_weights(folder, architecture, make_mesh())
+
+
+def mean_logprobs(architecture, weights):
+    """[examples, 2], with all of EXAMPLES packed in one row."""
+    workload = Workload(*[lengths_of(EXAMPLES)] * 2, len(EXAMPLES))
+    layout = LAYOUTS["packed"](architecture, make_mesh(), LossConfig(), 384, workload)
+    scores = layout.score(weights, EXAMPLES)
+    return np.stack([scores.chosen_logps, scores.rejected_logps], axis=1)
 
 
 def write_jsonl(path, rows):
@@ -30,7 +71,12 @@ def weights(run_dir):
 
 def arguments(run_dir, model, data, *overrides):
     paths = [f"run_dir={run_dir}", f"model.path={model}", f"data.path={data}"]
-    return [*paths, "tracker=none", *(word for line in overrides for word in _words(line))]
+    return [
+        *paths,
+        "tracker=none",
+        "train.samples=0",
+        *(word for line in overrides for word in _words(line)),
+    ]
 
 
 def _words(line):
@@ -39,10 +85,6 @@ def _words(line):
 
 def run(run_dir, model, data, *overrides):
     """A job in this process. One string may hold several overrides."""
-    from orpo_exp.compose import compose_config
-    from orpo_exp.run.inputs import Job
-    from orpo_exp.run.tasks import run_job
-
     run_job(Job(compose_config(arguments(run_dir, model, data, *overrides))))
     return run_dir
 
@@ -61,11 +103,80 @@ def start(*words, cwd=None, **environment):
 
 
 def command(*words, status=0, **options):
-    process = start(*words, **options)
-    output, _ = process.communicate()
+    return finish(start(*words, **options), status)
+
+
+def finish(process, status=0):
+    try:
+        output, _ = process.communicate(timeout=400)
+    finally:
+        process.kill()
     assert process.returncode == status, output
     assert "Traceback" not in output
     return output
+
+
+def start_hosts(*words, each=((), ()), **options):
+    """Two processes of two devices each. `each` holds overrides for one of them alone."""
+    with closing(socket()) as probe:
+        probe.bind(("127.0.0.1", 0))
+        joining = [f"distributed.coordinator=127.0.0.1:{probe.getsockname()[1]}"]
+    joining += ["distributed.num_processes=2"]
+    return [
+        start(*words, *joining, f"distributed.process_id={n}", *own, **devices(2), **options)
+        for n, own in enumerate(each)
+    ]
+
+
+def on_hosts(*words, status=0, **options):
+    return [finish(process, status) for process in start_hosts(*words, **options)]
+
+
+def devices(count):
+    return {
+        "XLA_FLAGS": f"{os.environ['XLA_FLAGS']} --xla_force_host_platform_device_count={count}"
+    }
+
+
+def wait_for_step(run_dir, step, process):
+    log = run_dir / "metrics.jsonl"
+    while process.poll() is None and not (log.exists() and f'"step": {step},' in log.read_text()):
+        time.sleep(0.002)
+
+
+def assert_same_run(found, expected):
+    """But for float rounding."""
+    for split in ("train", "eval"):
+        assert metrics(expected, split)
+        for ours, theirs in zip(metrics(found, split), metrics(expected, split), strict=True):
+            for key in ours.keys() - TIMINGS - {"split"}:
+                assert ours[key] == pytest.approx(theirs[key], rel=1e-4, abs=1e-5), (split, key)
+    for name, value in weights(expected).items():
+        np.testing.assert_allclose(weights(found)[name], value, atol=1e-4)
+
+
+def assert_no_pickle(folder):
+    for path in filter(Path.is_file, folder.rglob("*")):
+        data = path.read_bytes()
+        assert not data.startswith(b"PK"), path
+        with pytest.raises(ValueError):
+            list(pickletools.genops(data))
+
+
+def wandb_records(file):
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data, at, record = file.read_bytes(), 7, b""
+    while at < len(data):
+        if (left := -at % 32768) and left < 7:
+            at += left
+            continue
+        _, length, kind = struct.unpack_from("<IHB", data, at)
+        record += data[at + 7 : at + 7 + length]
+        at += 7 + length
+        if kind in (1, 4):
+            yield Record.FromString(record)
+            record = b""
 
 
 def chatml(*turns):

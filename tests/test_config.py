@@ -43,7 +43,11 @@ def test_every_preset_composes_and_is_in_the_help(preset):
         ("task=fly", "train, inspect"),
         ("model=gtp2", "Did you mean gpt2"),
         ("model=org/name", r"model\.path=org/name"),
-        ("run_dir=gs://bucket/run", "local folder"),
+        ("run_dir=s3://bucket/run", "local folder, or gs://"),
+        ("distributed.num_processes=2", r"distributed\.coordinator is missing"),
+        ("model.lora.rank=-1", "at least 0"),
+        ("generate.top_p=2", "at most 1"),
+        ("task=plan", r"plan\.topology"),
         ("train.steps", "key=value"),
     ],
 )
@@ -62,6 +66,14 @@ def test_the_demos_tuning_does_not_leak_to_other_data():
     assert (own.loss.beta, own.loss.nll_scope, own.data.eval_fraction) == (0.1, "sequence", 0.05)
     assert own.optim.lr < demo.optim.lr
     assert compose_config(["data=hh_rlhf"]).optim == own.optim
+
+
+def test_the_mistral_preset_is_the_papers_recipe():
+    config = compose_config(["model=mistral_7b", "data=ultrafeedback"])
+    optim, train = config.optim, config.train
+    assert (config.loss.beta, optim.lr, optim.schedule) == (0.1, 5e-6, "inverse_sqrt")
+    assert (optim.warmup_steps, train.epochs, train.batch_size) == (200, 5, 32)
+    assert config.data.max_length == 2048
 
 
 def test_the_demo_has_distinct_pairs_and_holds_out_forty(inspect):

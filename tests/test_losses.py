@@ -35,15 +35,17 @@ def test_rewards_carry_no_gradient():
     assert not gradient.any()
 
 
-@pytest.mark.parametrize("name", ["orpo", "sft"])
+@pytest.mark.parametrize("name", ["orpo", "sft", "dpo", "ipo", "simpo", "cpo"])
 @pytest.mark.parametrize("seed", range(5))
 def test_shares_add_up_however_a_step_is_split_and_filler_adds_nothing(name, seed):
     random = np.random.RandomState(seed)
     chosen, rejected, nll, correct = random.uniform(0.1, 5, (4, 12))
     parts, totals = random.randint(0, 3, 12), Totals(12, 80, 50)
 
+    known = (random.randint(1, 9, (12, 2)), -random.uniform(1, 30, (12, 2)))
+
     def shares(mine):
-        scores = Scores(-chosen * mine, -rejected * mine, mine, nll @ mine, correct @ mine)
+        scores = Scores(-chosen * mine, -rejected * mine, mine, nll @ mine, correct @ mine, *known)
         return loss_shares(LossConfig(name=name), scores, totals, 0.2)
 
     pieces = [shares(parts == part) for part in range(4)]

@@ -1,12 +1,11 @@
 """A step depends only on the weights and the set of pairs, and its numbers are TRL's."""
 
-import os
+import re
 
-import numpy as np
 import pytest
 
 from tests import tiny
-from tests.helpers import arguments, command, metrics, run, weights, write_jsonl
+from tests.helpers import assert_same_run, metrics, run, weights, write_jsonl
 
 TRL_NAMES = (
     "loss nll_loss grad_norm learning_rate log_odds_ratio log_odds_chosen logps/chosen "
@@ -17,18 +16,41 @@ TRL_RUNS = {
     "mistral": "optim.lr=1e-3 loss.beta=0.5 optim.schedule=cosine",
     "gpt2": "optim.lr=2e-3 optim.weight_decay=5 optim.warmup_steps=2 optim.clip_norm=0 "
     "optim.schedule=constant",
+    **dict.fromkeys(("t5", "flan_t5"), "optim.lr=1e-3 optim.schedule=constant"),
 }
+IN_ORDER = "data.chat_template=none data.shuffle=false data.eval_fraction=0 train.steps=5"
 COMMON = "train.steps=3 train.batch_size=7 optim.lr=1e-3 data.eval_fraction=0.3"
 
 
 @pytest.mark.parametrize("name", TRL_RUNS)
 def test_steps_match_trl(name, pairs, tmp_path):
     model = tiny.write_model(tmp_path / "model", name, adds_start=True)
-    settings = "data.chat_template=none data.shuffle=false data.eval_fraction=0 train.steps=5"
-    run_dir = run(tmp_path / "run", model, pairs, settings, TRL_RUNS[name])
+    run_dir = run(tmp_path / "run", model, pairs, IN_ORDER, TRL_RUNS[name])
     for ours, theirs in zip(metrics(run_dir), tiny.golden("trl")[name], strict=True):
         for key in TRL_NAMES.split():
             assert ours[key] == pytest.approx(theirs[key], rel=1e-4, abs=1e-5), (ours["step"], key)
+
+
+@pytest.mark.parametrize("loss", ["dpo", "ipo", "simpo", "cpo"])
+def test_other_losses_match_trl(loss, pairs, tmp_path):
+    model = tiny.write_model(tmp_path / "model", "llama", adds_start=True)
+    run_dir = run(tmp_path / "run", model, pairs, IN_ORDER, TRL_RUNS["llama"], f"loss={loss}")
+    for ours, theirs in zip(metrics(run_dir), tiny.golden("trl")[loss], strict=True):
+        for key in ("loss", "grad_norm", *(key for key in theirs if key.startswith("rewards/"))):
+            assert ours[key] == pytest.approx(theirs[key], rel=1e-4, abs=2e-5), (ours["step"], key)
+
+
+def test_reference_scores_are_kept_and_extended_from_the_starting_weights(
+    model, pairs, tmp_path, capsys
+):
+    settings = (IN_ORDER, TRL_RUNS["llama"], "loss=dpo")
+    whole = run(tmp_path / "whole", model, pairs, *settings)
+    capsys.readouterr()
+    for steps in (2, 4, 5):
+        run(tmp_path / "parts", model, pairs, *settings, f"train.steps={steps}")
+    assert re.findall(r"Scoring (\d+) pairs", capsys.readouterr().out) == ["16", "12"]
+    found, expected = ([line["loss"] for line in metrics(r)] for r in (tmp_path / "parts", whole))
+    assert found == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.fixture(scope="module")
@@ -44,16 +66,6 @@ def reference(job, tmp_path_factory):
     return run(tmp_path_factory.mktemp("reference"), *job, COMMON, "train.layout=padded")
 
 
-def assert_same_run(found, expected):
-    for split in ("train", "eval"):
-        assert metrics(expected, split)
-        for ours, theirs in zip(metrics(found, split), metrics(expected, split), strict=True):
-            for key in ours.keys() - {"seconds", "pairs_per_second", "token_fill", "split"}:
-                assert ours[key] == pytest.approx(theirs[key], rel=1e-4, abs=1e-5), (split, key)
-    for name, value in weights(expected).items():
-        np.testing.assert_allclose(weights(found)[name], value, atol=1e-4)
-
-
 @pytest.mark.parametrize(
     "overrides",
     [
@@ -67,21 +79,16 @@ def test_layout_and_microbatch_change_nothing(overrides, job, reference, tmp_pat
     assert_same_run(run(tmp_path, *job, COMMON, overrides), reference)
 
 
-@pytest.mark.parametrize(
-    "overrides",
-    [
-        "mesh=auto",
-        "mesh=data_parallel train.layout=padded",
-        "mesh.fsdp=2 mesh.tensor=2 train.microbatch_tokens=256",
-    ],
-)
-def test_four_devices_change_nothing(overrides, job, reference, tmp_path):
-    flags = os.environ["XLA_FLAGS"] + " --xla_force_host_platform_device_count=4"
-    command(*arguments(tmp_path, *job, COMMON, overrides), XLA_FLAGS=flags)
-    assert_same_run(tmp_path, reference)
+@pytest.mark.parametrize("name", ["falcon_rw", "gemma2", "flan_t5"])
+def test_layouts_agree_for_other_families(name, pairs, tmp_path):
+    model = tiny.write_model(tmp_path / "model", name)
+    layouts = ("packed", "padded")
+    assert_same_run(
+        *(run(tmp_path / n, model, pairs, COMMON, f"train.layout={n}") for n in layouts)
+    )
 
 
-@pytest.mark.parametrize("loss", ["loss.nll_scope=response", "loss=sft"])
+@pytest.mark.parametrize("loss", ["loss.nll_scope=response", "loss=sft", "loss=dpo"])
 def test_layouts_agree_under_other_losses(loss, model, pairs, tmp_path):
     packed, padded = (
         run(tmp_path / layout, model, pairs, COMMON, loss, f"train.layout={layout}")

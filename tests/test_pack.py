@@ -6,8 +6,13 @@ import numpy as np
 import pytest
 
 from orpo_exp.batch import NO_SLOT, PARTS, Example
-from orpo_exp.data.pack import pack, plan_rows, row_lengths, slots_needed
+from orpo_exp.data.pack import pack
+from orpo_exp.data.row_plan import plan_rows, plan_two_streams, row_lengths, two_stream_shapes
 from orpo_exp.data.stream import Stream, Subset
+
+
+def slots_needed(example):
+    return sum(map(len, example)) - 1
 
 
 def random_plan(seed):
@@ -18,7 +23,7 @@ def random_plan(seed):
     ]
     sizes = [slots_needed(example) for example in examples]
     limit, devices = int(random.choice([1, 50, 100, 256, 1000])), random.randint(1, 5)
-    plan = plan_rows(sizes, row_lengths(limit, max(sizes)), limit, devices)
+    plan = plan_rows(sizes, row_lengths(np.array(sizes), 8, devices, limit, 4), limit, devices)
     return examples, sizes, limit, devices, plan
 
 
@@ -27,7 +32,7 @@ def test_every_pair_is_placed_once_within_the_limit(seed):
     examples, sizes, limit, devices, plan = random_plan(seed)
     placed = [pair for microbatch in plan for row in microbatch.rows for pair in row]
     assert sorted(placed) == list(range(len(examples)))
-    for length, rows in plan:
+    for (length, _), rows in plan:
         assert len(rows) == devices
         assert all(sum(sizes[pair] for pair in row) <= length for row in rows)
         assert length <= limit or max(sizes[pair] for row in rows for pair in row) > limit
@@ -38,7 +43,7 @@ def test_each_slot_sees_exactly_the_tokens_before_its_target(seed):
     examples, _, _, _, plan = random_plan(seed)
     predicted = []
     for microbatch in plan:
-        (tokens, positions, visible_until), targets, slots = pack(examples, microbatch, True)
+        (tokens, positions, visible_until, _), targets, slots, _ = pack(examples, microbatch, True)
         for row, at in np.ndindex(slots.shape):
             seen = [j for j in range(at + 1) if at < visible_until[row, j]]
             if slots[row, at] == NO_SLOT:
@@ -56,9 +61,30 @@ def test_each_slot_sees_exactly_the_tokens_before_its_target(seed):
 def test_rows_are_well_filled_with_few_lengths():
     random = np.random.RandomState(0)
     steps = [random.randint(60, 700, 8).tolist() for _ in range(50)]
-    lengths = [m.length for s in steps for m in plan_rows(s, row_lengths(1024, 700), 1024, 1)]
-    assert np.sum(steps) / sum(lengths) > 0.9
-    assert len(set(lengths)) <= 4
+    choices = row_lengths(np.ravel(steps), 8, 1, 1024, 4)
+    lengths = [m.shape.length for step in steps for m in plan_rows(step, choices, 1024, 1)]
+    assert np.sum(steps) / sum(lengths) > 0.95
+    assert len(choices) <= 4
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_an_encoder_gets_each_prompt_once_and_only_its_own_answers_see_it(seed):
+    examples, _, limit, devices, _ = random_plan(seed)
+    sizes = np.array([(len(chosen) + len(rejected), len(p)) for p, chosen, rejected in examples])
+    placed = []
+    for microbatch in plan_two_streams(sizes, two_stream_shapes(sizes, limit, 4), devices):
+        assert len(microbatch.rows) == devices
+        inputs, targets, slots, _ = pack(examples, microbatch, True, decoder_start=7)
+        first, until = inputs.prompts.reader_span
+        for row, at in zip(*np.nonzero(slots != NO_SLOT), strict=True):
+            place, part = divmod(slots[row, at], PARTS)
+            example = examples[microbatch.rows[row][place]]
+            read = inputs.prompts.tokens[row, (first[row] <= at) & (at < until[row])]
+            seen = [j for j in range(at + 1) if at < inputs.visible_until[row, j]]
+            assert read.tolist() == example.prompt_ids.tolist()
+            assert [*inputs.tokens[row, seen], targets[row, at]] == [7, *example[part][: len(seen)]]
+        placed += [pair for row in microbatch.rows for pair in row]
+    assert sorted(placed) == list(range(len(examples)))
 
 
 def test_each_epoch_is_a_new_order_of_every_example():

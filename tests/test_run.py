@@ -1,30 +1,29 @@
 """A run folder: what training writes, and how it resumes, reopens, refuses and exports."""
 
 import json
-import pickletools
 import shutil
 import signal
-import struct
-import time
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import yaml
-from orpo_exp.run.folder import open_run_folder
-from wandb.proto.wandb_internal_pb2 import Record
 
 from orpo_exp.errors import OrpoError
+from orpo_exp.lock import claim
 from orpo_exp.trackers.wandb import pick_mode
 from tests import tiny
 from tests.helpers import (
     arguments,
+    assert_no_pickle,
     command,
     metrics,
     read_jsonl,
     run,
     start,
     summary,
+    wait_for_step,
+    wandb_records,
     weights,
     write_jsonl,
 )
@@ -75,30 +74,16 @@ def test_a_run_learns_and_records_itself(finished):
     }
     assert (found["format_version"], found["status"]) == (1, "finished")
     assert found["eval"]["pair_accuracy"] == evaluations[-1]["pair_accuracy"]
-    assert found["samples"].keys() == {"before", "after"}
+    samples = read_jsonl(finished / "samples.jsonl")
+    assert [line["step"] for line in samples] == [0, 4, 8, 12]
+    assert len({line["prompt"] for line in samples}) == 1
+    assert "Sample answers" in (finished / "report.html").read_text()
     config = yaml.safe_load((finished / "config.yaml").read_text())
     assert (config["model"]["dtype"], config["data"]["max_length"]) == ("float32", 512)
 
 
 def test_no_file_is_a_pickle(finished):
-    for path, data in contents(finished).items():
-        assert not data.startswith(b"PK"), path
-        with pytest.raises(ValueError):
-            list(pickletools.genops(data))
-
-
-def wandb_records(file):
-    data, at, record = file.read_bytes(), 7, b""
-    while at < len(data):
-        if (left := -at % 32768) and left < 7:
-            at += left
-            continue
-        _, length, kind = struct.unpack_from("<IHB", data, at)
-        record += data[at + 7 : at + 7 + length]
-        at += 7 + length
-        if kind in (1, 4):
-            yield Record.FromString(record)
-            record = b""
+    assert_no_pickle(finished)
 
 
 def test_the_offline_wandb_run_holds_every_metric_and_the_config(finished):
@@ -109,6 +94,9 @@ def test_the_offline_wandb_run_holds_every_metric_and_the_config(finished):
         return {i.key or ".".join(i.nested_key): json.loads(i.value_json) for i in items}
 
     history = [values(r.history.item) for r in records if r.HasField("history")]
+    tables = [row for row in history if any(key.startswith("samples") for key in row)]
+    assert [row["step"] for row in tables] == [0, 4, 8, 12]
+    history = [row for row in history if "train/loss" in row or "eval/loss" in row]
     for logged, line in zip(history, read_jsonl(finished / "metrics.jsonl"), strict=True):
         split, step = line.pop("split"), line.pop("step")
         assert {"rewards/chosen", "rewards/accuracies", "pair_accuracy"} < line.keys()
@@ -146,8 +134,7 @@ def test_a_stopped_run_ends_as_an_unbroken_one(
 ):
     log = tmp_path / "metrics.jsonl"
     process = start(*arguments(tmp_path, model, pairs, SETTINGS, "train.checkpoint_every=1"))
-    while process.poll() is None and not (log.exists() and f'"step": {step},' in log.read_text()):
-        time.sleep(0.002)
+    wait_for_step(tmp_path, step, process)
     process.send_signal(number)
     output, _ = process.communicate()
     assert process.returncode == status, output
@@ -187,7 +174,7 @@ def test_a_finished_run_changes_nothing(copy, model, pairs, capsys):
     "change",
     "optim.lr=1 loss.beta=2 train.seed=1 train.batch_size=5 train.steps=4 data.max_length=30 "  # noqa: SIM905
     "data.eval_fraction=0.2 data.chat_template=none model.dtype=bfloat16 "
-    "task=inspect task=eval".split(),
+    "model.lora.rank=2 task=inspect task=eval".split(),
 )
 def test_a_change_to_the_result_is_refused_by_name(change, copy, model, pairs):
     before = contents(copy)
@@ -206,7 +193,7 @@ def test_other_data_or_weights_are_refused(copy, model, pairs, tmp_path):
 
 
 def test_live_foreign_and_newer_folders_are_refused(copy, model, pairs, tmp_path):
-    with open_run_folder(str(copy)), pytest.raises(OrpoError, match="Another job"):
+    with claim(str(copy)), pytest.raises(OrpoError, match="Another job"):
         run(copy, model, pairs, SETTINGS)
     (copy / "summary.json").write_text(json.dumps(summary(copy) | {"format_version": 2}))
     with pytest.raises(OrpoError, match="Upgrade"):
@@ -269,19 +256,3 @@ def test_the_export_carries_the_template_and_stops_on_its_end_token(pairs, tmp_p
     assert json.loads((export / "generation_config.json").read_text())["eos_token_id"] == [2, 3]
     assert "orpo-exp" in (export / "README.md").read_text()
     assert metrics(export.parent, "eval") == []
-
-
-def test_a_sweep_gives_each_trial_a_folder_and_survives_a_bad_one(model, pairs, tmp_path):
-    words = arguments(
-        tmp_path,
-        model,
-        pairs,
-        "train.steps=1 data.eval_fraction=0 loss.beta=-1,0.5,1 tracker=wandb",
-    )
-    assert "2 of 3 trials finished" in command("-m", *words, status=1)
-    assert yaml.safe_load((tmp_path / "trial_1" / "config.yaml").read_text())["loss"]["beta"] == 0.5
-    assert summary(tmp_path / "trial_1")["status"] == "finished"
-    files = tmp_path.glob("trial_*/wandb/offline-run-*/run-*.wandb")
-    runs = [next(r.run for r in wandb_records(file) if r.HasField("run")) for file in files]
-    assert len({run.run_id for run in runs}) == 2
-    assert {run.run_group for run in runs} == {tmp_path.name}

@@ -28,6 +28,15 @@ _LLAMA = _IDS | {
 _GPT2 = _IDS | {"model_type": "gpt2", "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 256}
 _STRETCHED = {"factor": 8.0, "original_max_position_embeddings": 64}
 _LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **_STRETCHED}
+_FALCON = _IDS | {"model_type": "falcon", "hidden_size": 48, "num_hidden_layers": 2}
+_FALCON |= {"num_attention_heads": 6, "max_position_embeddings": 512}
+_GROUPED = {"new_decoder_architecture": True, "num_kv_heads": 2}
+_RW = {"alibi": True, "bias": True, "multi_query": False, "parallel_attn": False}
+_PHI3 = _LLAMA | {"model_type": "phi3", "pad_token_id": PAD}
+_LONG = {"type": "longrope", "short_factor": [1, 1.5, 3], "long_factor": [2, 4, 8]}
+_QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
+_T5 = {"model_type": "t5", "vocab_size": VOCAB, "d_model": 32, "d_kv": 6, "d_ff": 48}
+_T5 |= {"num_layers": 2, "num_heads": 4, "eos_token_id": END, "decoder_start_token_id": PAD}
 CONFIGS = {
     "llama": _LLAMA | {"tie_word_embeddings": True},
     "llama_biased": _LLAMA | {"attention_bias": True, "mlp_bias": True, "head_dim": 16},
@@ -38,6 +47,25 @@ CONFIGS = {
     "mistral": _LLAMA | {"model_type": "mistral", "sliding_window": 7},
     "gpt2": _GPT2,
     "gpt2_scaled": _GPT2 | {"scale_attn_by_inverse_layer_idx": True, "n_inner": 40},
+    "falcon_7b": _FALCON | {"num_attention_heads": 3},
+    "falcon_40b": _FALCON | _GROUPED,
+    "falcon_11b": _FALCON | _GROUPED | {"num_ln_in_parallel_attn": 1, "tie_word_embeddings": False},
+    "falcon_rw": _FALCON | _RW,
+    "qwen2": _LLAMA | {"model_type": "qwen2"} | _QWEN_WINDOW,
+    "qwen3": _LLAMA | {"model_type": "qwen3", "head_dim": 16, "tie_word_embeddings": True},
+    "phi3": _PHI3 | {"sliding_window": 11},
+    "phi3_long": _PHI3
+    | {
+        "partial_rotary_factor": 0.75,
+        "original_max_position_embeddings": 256,
+        "rope_scaling": _LONG,
+    },
+    "gemma2": _LLAMA
+    | {"model_type": "gemma2", "head_dim": 16, "sliding_window": 7, "query_pre_attn_scalar": 10}
+    | {"attn_logit_softcapping": 4.0, "final_logit_softcapping": 3.0},
+    "t5": _T5 | {"relative_attention_num_buckets": 12, "relative_attention_max_distance": 40},
+    "flan_t5": _T5
+    | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "num_decoder_layers": 3},
 }
 
 _WORDS = "the a river boat wind sea calm rough red sail light log saw mail north south well".split()  # noqa: SIM905
@@ -54,6 +82,13 @@ def make_pairs(count, seed=0, longest=12):
         {"prompt": f"Log {n}{words()}:", "chosen": f" well{words()}", "rejected": f"{words()} sea."}
         for n in range(count)
     ]
+
+
+def random_examples():
+    """(prompt, chosen, rejected) ids of uneven length. Some span several attention tiles."""
+    random = np.random.RandomState(1)
+    lengths = [(1, 9, 4), (90, 60, 7), (12, 3, 30), (33, 20, 21)]
+    return [[random.randint(3, VOCAB, size) for size in sizes] for sizes in lengths]
 
 
 def golden(name):
@@ -77,15 +112,17 @@ def write_model(folder, name, shapes=None, template=CHATML, adds_start=False):
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
 
     tokenizer = golden("tokenizer")
-    if adds_start:
-        start = {"SpecialToken": {"id": "<|im_start|>", "type_id": 0}}
+    is_t5 = CONFIGS[name]["model_type"] == "t5"
+    if adds_start or is_t5:
+        word, number = ("<|im_end|>", END) if is_t5 else ("<|im_start|>", START)
+        added = {"SpecialToken": {"id": word, "type_id": 0}}
         text = {"Sequence": {"id": "A", "type_id": 0}}
-        token = {"id": "<|im_start|>", "ids": [START], "tokens": ["<|im_start|>"]}
+        single = [text, added] if is_t5 else [added, text]
         tokenizer["post_processor"] = {
             "type": "TemplateProcessing",
-            "single": [start, text],
-            "pair": [start, text, {"Sequence": {"id": "B", "type_id": 1}}],
-            "special_tokens": {"<|im_start|>": token},
+            "single": single,
+            "pair": [*single, {"Sequence": {"id": "B", "type_id": 1}}],
+            "special_tokens": {word: {"id": word, "ids": [number], "tokens": [word]}},
         }
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     settings = {
@@ -93,7 +130,7 @@ def write_model(folder, name, shapes=None, template=CHATML, adds_start=False):
         "bos_token": "<|im_start|>",
         "eos_token": "<|im_end|>",
         "pad_token": "<|im_end|>",
-        "chat_template": template,
+        "chat_template": None if is_t5 else template,
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder

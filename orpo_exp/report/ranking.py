@@ -100,7 +100,7 @@ def _notes(ranked: list[Standing], pairs: int) -> list[str]:
         notes.append(f"{best} is ahead of every other trial by more than chance, on paired scores.")
     if fallen := [standing.run.name for standing in ranked if standing.chosen_fell]:
         notes.append(
-            f"In {', '.join(fallen)}, the chosen answers became clearly less likely than at step 0. "
+            f"In {', '.join(fallen)}, chosen answers became clearly less likely than at step 0. "
             "Read the sample answers before you trust the accuracy."
         )
     return notes

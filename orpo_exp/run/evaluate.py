@@ -1,4 +1,4 @@
-"""Scoring a set of examples, and `task=eval`. Every example counts once, whatever the batch size."""
+"""Scoring examples, and `task=eval`. Every example counts once, whatever the batch size."""
 
 import time
 from collections.abc import Callable, Iterator

@@ -57,6 +57,6 @@ def advising(config: Config, layout: Layout) -> Iterator[None]:
         limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
         changes = "; ".join(advice(config, layout, limit and limit / GIB))
         raise OrpoError(
-            f"Out of memory ({first_line(error)[:160]}). Weights, gradient and optimiser state take "
+            f"Out of memory ({first_line(error)[:160]}). Weights, gradient and optimiser take "
             f"{resident_gib(layout):.1f} GiB a device. Try any of these: {changes}."
         ) from error

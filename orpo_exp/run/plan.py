@@ -93,7 +93,7 @@ def _devices(settings: PlanSettings) -> tuple[list[Any], float]:
         found = topologies.get_topology_desc(named[0], "tpu", **options)
     except (RuntimeError, ValueError) as error:
         raise OrpoError(
-            f"plan.topology={named[0]} is not a slice that the compiler knows ({first_line(error)}). "
+            f"plan.topology={named[0]} is no slice that the compiler knows ({first_line(error)}). "
             "v3, v5e and v6e have two sides, as in v5e:4x4; v4 and v5p have three."
         ) from error
     return list(found.devices), _LIMIT_GIB[named[1]]
@@ -103,24 +103,24 @@ def _peak_gib(programs: list[Any], layout: Layout) -> tuple[float, bool]:
     """And whether the compiler accepted them. The state stays on the device while each one runs."""
     resident, peak = resident_gib(layout), 0.0
     for program in programs:
-        arguments = sum(
-            math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(program.args_info)
-        )
         try:
             sizes = program.compile().memory_analysis()
         except jax.errors.JaxRuntimeError as error:
             if not is_out_of_memory(error):
                 raise
-            if os.environ.get("DEBUG_PLAN"):
-                print(str(error)[:2500], arguments)
-            used = re.search(r"Used ([\d.]+)G of", str(error))
-            return max(resident, float(used[1]) if used else 0), False
+            return _refused_gib(str(error), resident), False
         new_outputs = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
         working = sizes.temp_size_in_bytes + sizes.generated_code_size_in_bytes + new_outputs
-        if os.environ.get("DEBUG_PLAN"):
-            print(sizes)
         peak = max(peak, max(resident, sizes.argument_size_in_bytes / GIB) + working / GIB)
     return peak, True
+
+
+def _refused_gib(message: str, resident: float) -> float:
+    """What the compiler says it would have needed. Its wording changes from release to release."""
+    if working := re.search(r"temporaries \(([\d.]+)G\)", message):
+        return resident + float(working[1])
+    used = re.search(r"Used ([\d.]+)G of", message)
+    return max(resident, float(used[1]) if used else 0)
 
 
 def _print(found: dict[str, Any]) -> None:

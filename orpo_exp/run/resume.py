@@ -74,7 +74,7 @@ def resumed_state(
     start: Weights | None,
     load: Callable[[], Weights],
 ) -> TrainState:
-    """From the newest checkpoint that is whole, or else from the `start`, which `load` gives too."""
+    """From the newest checkpoint that is whole, or else from `start`, which `load` gives too."""
     like, steps = abstract_state(layout.architecture, layout.mesh), checkpoints.steps()
     for step in reversed(steps):
         try:

@@ -54,6 +54,6 @@ def _refuse_overwriting(config: Config, folder: RunFolder) -> None:
         raise OrpoError(f"run_dir {folder.path} holds a sweep. Name one of its trials' folders.")
     elif config.task != "export" and folder.holds_training:
         raise OrpoError(
-            f"run_dir {folder.path} holds a training run, which task={config.task} would overwrite. "
+            f"run_dir {folder.path} holds a training run, which task={config.task} would spoil. "
             f"Choose another run_dir; the run's model is model.path={folder.export}."
         )

@@ -1,4 +1,4 @@
-"""Writes the goldens from transformers and TRL. It needs both, and torch, which tests never do.
+"""Writes the goldens from transformers, PEFT and TRL, with torch, which tests never need.
 
 python -m tests.goldens.regenerate      # from the repository's root
 """
@@ -7,7 +7,7 @@ import json
 import tempfile
 from pathlib import Path
 
-import numpy as np
+import peft
 import tokenizers
 import torch
 import transformers
@@ -19,8 +19,14 @@ from tests import tiny
 TRL_RUNS = {
     "llama": {"learning_rate": 1e-3},
     "mistral": {"learning_rate": 1e-3, "beta": 0.5, "lr_scheduler_type": "cosine"},
-    "gpt2": {"learning_rate": 2e-3, "weight_decay": 5.0, "warmup_steps": 2, "max_grad_norm": 0.0},
+    "gpt2": {"learning_rate": 2e-3, "weight_decay": 5.0, "warmup_steps": 2, "max_grad_norm": 0.0}
+    | {"lr_scheduler_type": "constant_with_warmup"},
+    "t5": {"learning_rate": 1e-3},
+    "flan_t5": {"learning_rate": 1e-3},
+    **{loss: {"learning_rate": 1e-3, "loss": loss} for loss in ("dpo", "ipo", "simpo", "cpo")},
 }
+ADAPTED = ("llama", "gpt2", "falcon_40b", "phi3", "flan_t5")
+KEPT = ["loss", "nll_loss", "grad_norm", "learning_rate", "log_odds_ratio", "log_odds_chosen", "logps/chosen", "logps/rejected", "rewards/chosen", "rewards/rejected", "rewards/margins", "rewards/accuracies"]
 
 
 def save(name, value):
@@ -41,17 +47,58 @@ def make_tokenizer():
     return json.loads(tokenizer.to_str())
 
 
+def load(folder):
+    # Only transformers' plain attention applies Gemma's cap.
+    return run_trl.loader(folder).from_pretrained(folder, attn_implementation="eager").eval()
+
+
+@torch.no_grad()
+def token_logprobs(model, prompt, answer):
+    prompt, answer = torch.tensor(prompt)[None], torch.tensor(answer)[None]
+    if model.config.is_encoder_decoder:
+        logits = model(prompt, labels=answer).logits
+    else:
+        logits = model(torch.cat([prompt, answer], 1)).logits[:, prompt.shape[1] - 1 : -1]
+    return logits.log_softmax(-1).gather(-1, answer[..., None]).flatten()
+
+
+def mean_logprobs(model):
+    return [
+        [round(token_logprobs(model, prompt, answer).mean().item(), 6) for answer in answers]
+        for prompt, *answers in tiny.random_examples()
+    ]
+
+
+def greedy(model, prompt):
+    found = model.generate(torch.tensor(prompt)[None], max_new_tokens=12, do_sample=False)[0]
+    return found[1 if model.config.is_encoder_decoder else len(prompt) :].tolist()
+
+
 def describe_model(name, folder):
     config = transformers.AutoConfig.for_model(**json.loads(json.dumps(tiny.CONFIGS[name])))
-    blank = transformers.AutoModelForCausalLM.from_config(config)
+    config.save_pretrained(folder)
+    blank = run_trl.loader(folder).from_config(config)
     shapes = {key: list(value.shape) for key, value in blank.named_parameters()}
-    tiny.write_model(folder, name, shapes)
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    ids = np.random.RandomState(1).randint(0, tiny.VOCAB, 150).tolist()
-    with torch.no_grad():
-        logprobs = model(torch.tensor([ids])).logits[0].log_softmax(-1)
-    picked = [round(logprobs[at, token].item(), 6) for at, token in enumerate(ids[1:])]
-    return {"shapes": shapes, "ids": ids, "logprobs": picked}
+    if name == "flan_t5":
+        shapes["lm_head.weight"] = shapes["shared.weight"]
+    model = load(tiny.write_model(folder, name, shapes))
+    prompt, answer, _ = tiny.random_examples()[1]
+    return {
+        "shapes": shapes,
+        "logprobs": [round(value, 5) for value in token_logprobs(model, prompt, answer).tolist()],
+        "means": mean_logprobs(model),
+        "greedy": [greedy(model, prompt) for prompt, _, _ in tiny.random_examples()],
+    }
+
+
+def describe_adapter(name, folder):
+    """PEFT's own names and shapes on every linear layer, and its scores with seeded values."""
+    config = peft.LoraConfig(r=3, lora_alpha=5, target_modules="all-linear")
+    model = peft.get_peft_model(load(tiny.write_model(folder, name)), config).eval()
+    shapes = {key: list(v.shape) for key, v in peft.get_peft_model_state_dict(model).items()}
+    values = {key: torch.tensor(v) for key, v in tiny.random_weights(shapes).items()}
+    peft.set_peft_model_state_dict(model, values)
+    return {"shapes": shapes, "means": mean_logprobs(model)}
 
 
 def learning_rates(kind, warmup, steps=10):
@@ -67,14 +114,14 @@ def main():
     save("schedules", {k: {warmup: learning_rates(k, warmup) for warmup in (0, 3)} for k in kinds})
     with tempfile.TemporaryDirectory() as scratch:
         save("models", {name: describe_model(name, Path(scratch, name)) for name in tiny.CONFIGS})
+        save("adapters", {name: describe_adapter(name, Path(scratch, name)) for name in ADAPTED})
         runs = {"versions": {"trl": trl.__version__, "transformers": transformers.__version__}}
-        for name, settings in TRL_RUNS.items():
-            if settings.get("warmup_steps"):
-                settings = settings | {"lr_scheduler_type": "constant_with_warmup"}
-            # TRL always puts a start token first, so it gets a tokenizer whose rule that is.
-            model = tiny.write_model(Path(scratch, name), name, adds_start=True)
+        for run, settings in TRL_RUNS.items():
+            name = run if run in tiny.CONFIGS else "llama"
+            # TRL's ORPO and CPO put a start token first, so they get a tokenizer that does.
+            model = tiny.write_model(Path(scratch, run), name, adds_start=True)
             steps = run_trl.train(str(model), tiny.make_pairs(28), max_steps=5, **settings)
-            runs[name] = [{k: v for k, v in step.items() if k != "seconds"} for step in steps]
+            runs[run] = [{k: v for k, v in step.items() if k in KEPT} for step in steps]
         save("trl", runs)
 
 
