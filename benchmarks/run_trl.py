@@ -5,6 +5,7 @@ It needs torch and trl, so it runs in an environment of its own: see docs/benchm
     python run_trl.py MODEL PAIRS.jsonl METRICS.jsonl '{"max_steps": 4}'
 """
 
+import copy
 import json
 import sys
 import tempfile
@@ -62,6 +63,16 @@ def loader(model: str | Path) -> Any:
     return transformers.AutoModelForCausalLM
 
 
+@torch.no_grad()
+def token_logprobs(model: Any, prompt: Any, answer: Any) -> torch.Tensor:
+    prompt, answer = torch.tensor(prompt)[None], torch.tensor(answer)[None]
+    if model.config.is_encoder_decoder:
+        logits = model(prompt, labels=answer).logits
+    else:
+        logits = model(torch.cat([prompt, answer], 1)).logits[:, prompt.shape[1] - 1 : -1]
+    return logits.log_softmax(-1).gather(-1, answer[..., None]).flatten()
+
+
 def train(
     model: str, pairs: list[dict[str, str]], loss: str = "orpo", **settings: Any
 ) -> list[dict[str, float]]:
@@ -82,6 +93,7 @@ def train(
             train_dataset=datasets.Dataset.from_list(pairs),
             processing_class=tokenizer,
             callbacks=[watch],
+            **{"ref_model": copy.deepcopy(network)} if kind is DPOTrainer else {},
         )
         trainer.train()
     steps = [line for line in trainer.state.log_history if "loss" in line]
@@ -92,5 +104,6 @@ def train(
 if __name__ == "__main__":
     model, source, target, settings = sys.argv[1:]
     with open(source, encoding="utf-8") as lines:
-        metrics = train(model, [json.loads(line) for line in lines], **json.loads(settings))
+        pairs = [json.loads(line) for line in lines]
+    metrics = train(model, pairs, **json.loads(settings))
     Path(target).write_text("".join(json.dumps(line) + "\n" for line in metrics))

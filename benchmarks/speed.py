@@ -1,46 +1,190 @@
-"""Pairs a second and peak memory, ours against TRL's, one after the other on the same pairs."""
+"""orpo-exp against TRL, by turns, on the same model, pairs and arithmetic."""
 
 import argparse
 import json
+import shutil
+import subprocess
 import sys
 import tempfile
+import time
+from collections.abc import Iterable
 from pathlib import Path
+from statistics import mean
+from typing import Any, NamedTuple
 
-from measure import measure
+from measure import Failed, measure
 
+from orpo_exp.paths import cache_folder, read_jsonl
+
+HERE = Path(__file__).parent
 BATCH = 8
 OURS = (
-    "data.chat_template=none data.shuffle=false data.eval_fraction=0 model.dtype=float32 "
-    f"loss.beta=0.1 optim.lr=1e-5 optim.schedule=constant train.batch_size={BATCH}"
+    "data.chat_template=none data.shuffle=false data.eval_fraction=0 loss.beta=0.1 optim.lr=1e-5 "
+    f"optim.schedule=constant train.batch_size={BATCH}"
 )
+TRL_PACKAGES = ("torch==2.13.0", "trl==1.20.0", "peft")
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # Our command sets this for itself.
+AGREED = ("loss", "nll_loss", "logps/chosen", "logps/rejected", "grad_norm")
+
+
+class Result(NamedTuple):
+    steps: list[dict[str, Any]]
+    peak_gib: float
+    first_step: float  # Seconds from the process's start to the end of its first step.
+
+    @property
+    def seconds(self) -> float:
+        """Of the steps after the first, which compiles."""
+        return sum(step["seconds"] for step in self.steps[1:])
+
+    @property
+    def rate(self) -> float:
+        return BATCH * len(self.steps[1:]) / self.seconds
+
+
+class Bench:
+    def __init__(self, args: argparse.Namespace, scratch: Path) -> None:
+        self.args, self.run_dir, self.log = args, scratch / "run", scratch / "log"
+
+    def ours(self, steps: int, *overrides: str) -> Result:
+        args = self.args
+        shutil.rmtree(self.run_dir, ignore_errors=True)
+        command = [sys.executable, "-m", "orpo_exp", *OURS.split(), f"run_dir={self.run_dir}"]
+        command += [f"model.path={args.model}", f"model.dtype={args.dtype}"]
+        command += [f"data.path={args.pairs}", f"train.steps={steps}", *args.overrides, *overrides]
+        began, peak = time.time(), measure(command, self.log).peak_gib
+        lines = read_jsonl(self.run_dir / "metrics.jsonl")
+        # The log was last written as the last step ended.
+        ended = (self.run_dir / "metrics.jsonl").stat().st_mtime
+        return Result(lines, peak, ended - sum(line["seconds"] for line in lines[1:]) - began)
+
+    def trl(self, steps: int, microbatch: int, **environment: str) -> Result:
+        args, file = self.args, self.log.with_name("trl.jsonl")
+        settings = {
+            "max_steps": steps,
+            "per_device_train_batch_size": microbatch,
+            "gradient_accumulation_steps": BATCH // microbatch,
+            "bf16": args.dtype == "bfloat16",
+            # Without it, a whole batch at once can take more memory than a small machine has.
+            "gradient_checkpointing": microbatch == BATCH and args.dtype == "float32",
+        }
+        command = [args.trl_python, str(HERE / "run_trl.py"), args.model, args.pairs, str(file)]
+        began = time.time()
+        peak = measure([*command, json.dumps(settings)], self.log, **environment).peak_gib
+        lines = read_jsonl(file)
+        return Result(lines, peak, lines[0]["ended"] - began)
+
+    def limits(self) -> dict[str, Any]:
+        command = [sys.executable, str(HERE / "limits.py"), str(self.run_dir)]
+        return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+
+
+def trl_environment() -> str:
+    folder = cache_folder() / "trl"
+    if not (folder / "ready").exists():
+        print(f"Installing {', '.join(TRL_PACKAGES)} into {folder}", flush=True)
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        subprocess.run([folder / "bin" / "pip", "install", "--quiet", *TRL_PACKAGES], check=True)
+        (folder / "ready").touch()
+    return str(folder / "bin" / "python")
+
+
+def check_agreement(ours: Result, theirs: Result, tolerance: float) -> None:
+    """Only without accumulation does TRL take its means over the whole step, as we always do."""
+    gaps = {
+        name: max(
+            abs(a[name] / b[name] - 1) for a, b in zip(ours.steps, theirs.steps, strict=False)
+        )
+        for name in AGREED
+    }
+    print("Difference from TRL:", ", ".join(f"{name} {gap:.4%}" for name, gap in gaps.items()))
+    if max(gaps.values()) > tolerance:
+        sys.exit(
+            "The two disagree. Give strings that TRL tokenises as we do, and that need no cut."
+        )
+
+
+def fastest_microbatch(bench: Bench, whole: Result) -> int:
+    """Larger ones pad more, so the search stops at the first that is slower."""
+    steps, times = len(whole.steps), {}
+    for size in (1, 2, 4):
+        try:
+            times[size] = bench.trl(steps, size).steps[-1]["seconds"]
+        except Failed:  # Out of memory.
+            break
+        if times[size] > min(times.values()):
+            break
+    times[BATCH] = whole.steps[-1]["seconds"]
+    print("TRL's step, by microbatch:", ", ".join(f"{n}: {t:.1f} s" for n, t in times.items()))
+    return min(times, key=times.__getitem__)
+
+
+def spread(values: Iterable[float], digits: int = 2) -> str:
+    low, *rest = sorted(values)
+    span = f" ({low:.{digits}f} to {rest[-1]:.{digits}f})" if rest else ""
+    return f"{mean([low, *rest]):.{digits}f}{span}"
+
+
+def report(results: dict[str, list[Result]], limits: list[dict[str, Any]]) -> None:
+    print("\n| | Pairs a second | Peak GiB | Seconds to the first step |\n|---|---|---|---|")
+    for name, runs in results.items():
+        cells = [spread((r.rate for r in runs), 3), spread(r.peak_gib for r in runs)]
+        print(f"| {name} | {' | '.join(cells)} | {spread((r.first_step for r in runs), 0)} |")
+    ours = results["orpo-exp"]
+    for name in (name for name in results if name.startswith("TRL")):
+        turns = list(zip(ours, results[name], strict=True))
+        measures = ("rate", "peak_gib", "first_step")
+        cells = [spread(getattr(a, what) / getattr(b, what) for a, b in turns) for what in measures]
+        print(f"| Ratio to {name} | {' | '.join(cells)} |")
+    steps = ours[0].steps
+    rates = [limit["matmul_rate"] for limit in limits]
+    flops = sum(limits[0]["flops"][1 : len(steps)])
+    shares = (100 * flops / run.seconds / rate for run, rate in zip(ours, rates, strict=True))
+    print(f"\ntoken_fill: {spread((step['token_fill'] for step in steps), 3)}")
+    print(f"Matmul rate: {spread((rate / 1e9 for rate in rates), 0)} GFLOP/s")
+    print(f"Useful FLOPs: {spread(shares, 0)} % of that")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pairs", help="JSONL of prompt, chosen and rejected strings")
-    parser.add_argument("--trl-python", required=True, help="a Python that has torch and trl")
+    parser.add_argument("--trl-python", help="a Python that has TRL; by default one is installed")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=6, help="the first is left out of the rate")
+    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
+    parser.add_argument("--steps", type=int, default=4, help="the first is left out of the rate")
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("overrides", nargs="*", help="more of our overrides")
     args = parser.parse_intermixed_args()
+    if args.steps < 2 or args.steps * BATCH > len(read_jsonl(Path(args.pairs))):
+        parser.error(f"--steps must be 2 or more, and the file must have {BATCH} pairs for each")
+    args.trl_python = args.trl_python or trl_environment()
+    sys.stdout.reconfigure(line_buffering=True)
 
     with tempfile.TemporaryDirectory() as scratch:
-        metrics, log = Path(scratch, "run", "metrics.jsonl"), Path(scratch, "log")
-        ours = [sys.executable, "-m", "orpo_exp", *OURS.split(), f"run_dir={metrics.parent}"]
-        ours += [f"model.path={args.model}", f"data.path={args.pairs}", f"train.steps={args.steps}"]
-        # One pair at a time is TRL's fastest setting on a CPU, because it pads least.
-        settings = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": BATCH}
-        trl = [args.trl_python, str(Path(__file__).with_name("run_trl.py")), args.model, args.pairs]
-        trl += [str(metrics), json.dumps(settings | {"max_steps": args.steps})]
-        rates = []
-        for name, command in (("orpo-exp", ours + args.overrides), ("TRL", trl)):
-            peak = measure(command, log).peak_gib
-            seconds = [json.loads(line)["seconds"] for line in metrics.read_text().splitlines()]
-            rates.append(BATCH * len(seconds[1:]) / sum(seconds[1:]))
-            steps = " ".join(f"{value:.1f}" for value in seconds)
-            print(f"{name:9} {rates[-1]:.3f} pairs/s, {peak:.2f} GiB; steps: {steps}", flush=True)
-    print(f"{rates[0] / rates[1]:.2f} times TRL's rate")
+        bench, is_exact = Bench(args, Path(scratch)), args.dtype == "float32"
+        cold = bench.ours(args.steps)  # It also fills the caches.
+        whole = bench.trl(1 if is_exact else 3, BATCH)  # A GPU's first steps are slow.
+        check_agreement(cold, whole, 1e-3 if is_exact else 5e-2)
+        size = fastest_microbatch(bench, whole)
+        results: dict[str, list[Result]] = {"orpo-exp": []}
+        limits = []
+        for _ in range(args.rounds):
+            results["orpo-exp"].append(bench.ours(args.steps))
+            limits.append(bench.limits())
+            for name, environment in (("", {}), (" with huge pages", HUGE_PAGES)):
+                result = bench.trl(args.steps, size, **environment)
+                results.setdefault(f"TRL{name}", []).append(result)
+            print(
+                ", ".join(f"{name} {runs[-1].rate:.3f} pairs/s" for name, runs in results.items())
+            )
+        results["orpo-exp, first run"] = [cold]
+        results["orpo-exp, padded"] = [bench.ours(args.steps, "train.layout=padded")]
+    print(f"\nTRL's fastest microbatch holds {size} pair(s).")
+    report(results, limits)
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except Failed as failure:
+        sys.exit(str(failure))

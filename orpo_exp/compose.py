@@ -13,7 +13,7 @@ from hydra import compose, initialize_config_dir
 from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from orpo_exp.config import Config, parse_config
 from orpo_exp.data.settings import DEMO
@@ -98,6 +98,8 @@ def _explain(error: Exception) -> OrpoError:
     message = str(error)
     if isinstance(error.__cause__, OrpoError):  # From our sweeper, as Hydra builds it.
         return error.__cause__
+    if isinstance(error, MissingMandatoryValue):
+        return OrpoError(f"This recipe needs {error.full_key}. Add {error.full_key}=...")
     if isinstance(error, OverrideParseException):
         return OrpoError(
             f"Can't read the override {error.override}. Write key=value, and quote a value with "

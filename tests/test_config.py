@@ -16,7 +16,7 @@ PRESETS = [f"{p.parent.name}={p.stem}" for p in sorted(conf_folder().glob("*/*.y
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_every_preset_composes_and_is_in_the_help(preset):
-    assert compose_config([preset]).task == "train"
+    assert compose_config([preset, "model.path=m", "data.path=d"]).task == "train"
     assert preset.partition("=")[2] in help_text()
 
 
@@ -47,6 +47,7 @@ def test_every_preset_composes_and_is_in_the_help(preset):
         ("distributed.num_processes=2", r"distributed\.coordinator is missing"),
         ("model.lora.rank=-1", "at least 0"),
         ("generate.top_p=2", "at most 1"),
+        ("recipe=gpt2_texts", r"recipe needs data\.path"),
         ("task=plan", r"plan\.topology"),
         ("train.steps", "key=value"),
     ],

@@ -65,7 +65,12 @@ CONFIGS = {
     | {"attn_logit_softcapping": 4.0, "final_logit_softcapping": 3.0},
     "t5": _T5 | {"relative_attention_num_buckets": 12, "relative_attention_max_distance": 40},
     "flan_t5": _T5
-    | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "num_decoder_layers": 3},
+    | {
+        "feed_forward_proj": "gated-gelu",
+        "tie_word_embeddings": False,
+        "num_layers": 3,
+        "num_decoder_layers": 2,
+    },
 }
 
 _WORDS = "the a river boat wind sea calm rough red sail light log saw mail north south well".split()  # noqa: SIM905

@@ -99,7 +99,7 @@ def _of_overfitting(run: Run) -> Iterator[Finding]:
     if last > best + 0.02 * abs(best) and kept_falling:
         yield Finding(
             "Overfitting",
-            f"Held-out loss was lowest at step {best_step:.0f} ({best:.3f}) and rose to {last:.3f}, "
+            f"Held-out loss rose from {best:.3f} at step {best_step:.0f} to {last:.3f}, "
             "while training loss fell. Train for less, or use export.step=best.",
         )
 

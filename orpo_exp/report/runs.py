@@ -65,11 +65,11 @@ class Run:
 
     @cached_property
     def before(self) -> Pairs:
-        return self._pairs(scores_file(0))
+        return self.pairs(scores_file(0))
 
     @cached_property
     def after(self) -> Pairs:
-        return self._pairs("scores.jsonl" if self.step is None else scores_file(self.step))
+        return self.pairs("scores.jsonl" if self.step is None else scores_file(self.step))
 
     @cached_property
     def samples(self) -> list[dict[str, Any]]:
@@ -83,7 +83,7 @@ class Run:
         points = [(line["step"], line[name]) for line in lines if line.get(name) is not None]
         return np.array(points, float).reshape(-1, 2)
 
-    def _pairs(self, name: str) -> Pairs:
+    def pairs(self, name: str) -> Pairs:
         return {
             (self.summary["held_out"], line.get("file", ""), line["row"]): line
             for line in self.folder.read_lines(name)

@@ -39,12 +39,11 @@ def plan(job: Job, folder: RunFolder) -> None:
     say(f"Compiling the step of {model.name} for {len(devices)} devices of {settings.topology}.")
     programs = layout.largest_step()
     peak, compiled = _peak_gib(programs, layout)
-    parameters = Architecture(model.spec).parameters().values()
     found: dict[str, Any] = {
         "fits": compiled and peak <= limit,
-        "peak_gib": round(peak, 2),
+        "peak_gib": round(peak, 3),
         "limit_gib": limit,
-        "parameters": sum(math.prod(parameter.shape) for parameter in parameters),
+        "parameters": count_parameters(model),
         "mesh": dict(mesh.shape),
         "topology": settings.topology,
         "slices": settings.slices,
@@ -59,6 +58,10 @@ def plan(job: Job, folder: RunFolder) -> None:
     folder.start_summary("plan", status="finished", plan=found)
     _print(found)
     say(f"Wrote plan.json in {folder.path}")
+
+
+def count_parameters(model: ModelFolder) -> int:
+    return sum(math.prod(p.shape) for p in Architecture(model.spec).parameters().values())
 
 
 def _model(config: Config) -> ModelFolder:

@@ -14,6 +14,7 @@ import transformers
 import trl
 
 from benchmarks import run_trl
+from benchmarks.run_trl import token_logprobs
 from tests import tiny
 
 TRL_RUNS = {
@@ -26,7 +27,7 @@ TRL_RUNS = {
     **{loss: {"learning_rate": 1e-3, "loss": loss} for loss in ("dpo", "ipo", "simpo", "cpo")},
 }
 ADAPTED = ("llama", "gpt2", "falcon_40b", "phi3", "flan_t5")
-KEPT = ["loss", "nll_loss", "grad_norm", "learning_rate", "log_odds_ratio", "log_odds_chosen", "logps/chosen", "logps/rejected", "rewards/chosen", "rewards/rejected", "rewards/margins", "rewards/accuracies"]
+KEPT = ("loss", "nll_loss", "grad_norm", "learning_rate", "log_odds", "logps/", "rewards/")
 
 
 def save(name, value):
@@ -50,16 +51,6 @@ def make_tokenizer():
 def load(folder):
     # Only transformers' plain attention applies Gemma's cap.
     return run_trl.loader(folder).from_pretrained(folder, attn_implementation="eager").eval()
-
-
-@torch.no_grad()
-def token_logprobs(model, prompt, answer):
-    prompt, answer = torch.tensor(prompt)[None], torch.tensor(answer)[None]
-    if model.config.is_encoder_decoder:
-        logits = model(prompt, labels=answer).logits
-    else:
-        logits = model(torch.cat([prompt, answer], 1)).logits[:, prompt.shape[1] - 1 : -1]
-    return logits.log_softmax(-1).gather(-1, answer[..., None]).flatten()
 
 
 def mean_logprobs(model):
@@ -121,7 +112,7 @@ def main():
             # TRL's ORPO and CPO put a start token first, so they get a tokenizer that does.
             model = tiny.write_model(Path(scratch, run), name, adds_start=True)
             steps = run_trl.train(str(model), tiny.make_pairs(28), max_steps=5, **settings)
-            runs[run] = [{k: v for k, v in step.items() if k in KEPT} for step in steps]
+            runs[run] = [{k: v for k, v in step.items() if k.startswith(KEPT)} for step in steps]
         save("trl", runs)
 
 

@@ -1,0 +1,53 @@
+"""Prints this machine's matmul rate, and the useful FLOPs of each step of a finished run.
+
+python limits.py RUN_DIR
+"""
+
+import json
+import statistics
+import sys
+import time
+from contextlib import redirect_stdout
+
+import jax
+import jax.numpy as jnp
+
+from orpo_exp.config import parse_config
+from orpo_exp.folder import RunFolder
+from orpo_exp.layouts import Workload
+from orpo_exp.mesh import make_mesh
+from orpo_exp.ops.matmul import matmul
+from orpo_exp.paths import as_path
+from orpo_exp.run.engine import make_layout
+from orpo_exp.run.inputs import Job, load_inputs
+from orpo_exp.run.throughput import useful_flops
+
+SECONDS = 5
+
+
+def matmul_rate(dtype: str) -> float:
+    """The median FLOP/s of large square products."""
+    size = 2048 if jax.default_backend() == "cpu" else 8192
+    square, rates = jnp.ones((size, size), dtype), []
+    multiply = jax.jit(lambda a, b: matmul("ij,jk->ik", a, b))
+    end = time.perf_counter() + SECONDS
+    while (began := time.perf_counter()) < end:
+        multiply(square, square).block_until_ready()
+        rates.append(2 * size**3 / (time.perf_counter() - began))
+    return statistics.median(rates)
+
+
+def main(run_dir: str) -> dict[str, object]:
+    config = parse_config(RunFolder(as_path(run_dir)).read_config())
+    inputs, size = load_inputs(Job(config)), config.train.batch_size
+    lengths = inputs.train.index["lengths"]
+    layout = make_layout(config, inputs.model, make_mesh(), Workload(lengths, lengths, size))
+    steps = [lengths[start : start + size] for start in range(0, len(lengths), size)]
+    flops = [useful_flops(layout, step) for step in steps]
+    return {"matmul_rate": matmul_rate(layout.architecture.dtype), "flops": flops}
+
+
+if __name__ == "__main__":
+    with redirect_stdout(sys.stderr):
+        found = main(sys.argv[1])
+    print(json.dumps(found))
