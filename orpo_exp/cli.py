@@ -59,18 +59,24 @@ def main() -> int:
     in_order = sorted(arguments, key=lambda word: word.startswith("-") or "=" not in word)
     sys.argv[1:] = [protect(argument, sweeping) for argument in in_order]
     sweep.register()
+    outcomes = []
 
     @hydra.main(str(conf_folder()), "config", version_base="1.3")
-    def run(composed: DictConfig) -> Outcome | None:
+    def run(composed: DictConfig) -> Outcome:
         if HydraConfig.get().mode == RunMode.MULTIRUN:
             return _run_trial(composed, arguments)
-        if name := HydraConfig.get().runtime.choices.get("sweep"):
-            raise OrpoError(f"sweep={name} needs -m: python -m orpo_exp -m sweep={name}")
-        run_job(Job(to_config(composed), f"{_command(arguments)} run_dir={{run_dir}}"))
-        return None
+        outcomes.append(_reporting_errors(lambda: _run_alone(composed, arguments)))
+        return outcomes[0]
 
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves its errors to us.
-    return _reporting_errors(run).exit_status
+    outcomes.append(_reporting_errors(run))
+    return max(outcome.exit_status for outcome in outcomes)
+
+
+def _run_alone(composed: DictConfig, arguments: list[str]) -> None:
+    if name := HydraConfig.get().runtime.choices.get("sweep"):
+        raise OrpoError(f"sweep={name} needs -m: python -m orpo_exp -m sweep={name}")
+    run_job(Job(to_config(composed), f"{_command(arguments)} run_dir={{run_dir}}"))
 
 
 def _command(arguments: list[str]) -> str:

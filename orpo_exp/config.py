@@ -93,6 +93,10 @@ class Config:
     distributed: DistributedSettings
     plan: PlanSettings
 
+    @property
+    def needs_devices(self) -> bool:
+        return self.task in ("train", "eval", "export")
+
     def as_dict(self) -> dict[str, Any]:
         """With the keys that users type."""
         tree = asdict(self)

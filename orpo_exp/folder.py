@@ -28,10 +28,19 @@ from orpo_exp.paths import (
 FORMAT_VERSION = 1
 SWEEP_FILE = "sweep.json"
 SAMPLES_FILE = "samples.jsonl"
+REFERENCE_FILE = "reference.safetensors"
 _LIBRARIES = (
     "orpo-exp jax jaxlib flax optax orbax-checkpoint transformers tokenizers datasets wandb"
 )
-_TRAINING_FILES = ("checkpoints", "metrics.jsonl", "export", "base", "config.yaml", SWEEP_FILE)
+_TRAINING_FILES: tuple[str, ...] = (
+    "checkpoints",
+    "metrics.jsonl",
+    "export",
+    "base",
+    "config.yaml",
+    SWEEP_FILE,
+)
+_TRAINING_FILES += (SAMPLES_FILE, REFERENCE_FILE, "evaluations")
 _UPLOAD_SECONDS = 30  # A bucket has no append, so there the whole log is sent this often.
 
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import jax
-from jax._src import distributed, hardware_utils
+from jax._src import distributed, hardware_utils, xla_bridge
 
 from orpo_exp import console
 from orpo_exp.errors import Interrupted, OrpoError, explain, first_line
@@ -46,15 +46,17 @@ def is_main() -> bool:
     return index() == 0
 
 
-def join(settings: DistributedSettings) -> None:
+def join(settings: DistributedSettings, needs_devices: bool = True) -> None:
     """Once a process, and before JAX first looks at its devices."""
-    how = None if jax.distributed.is_initialized() else _way_to_join(settings)
+    how = None if jax.distributed.is_initialized() else _way_to_join(settings, needs_devices)
     if how is not None:
         jax.config.update("jax_enable_preemption_service", False)  # It would take over SIGTERM.
         waits = {"heartbeat_timeout_seconds": _HEARTBEAT_SECONDS, "shutdown_timeout_seconds": 60}
         try:
             jax.distributed.initialize(**how, **waits)
         except (RuntimeError, ValueError) as error:
+            if not how and isinstance(error, ValueError):  # A TPU outside any slice, as in Colab.
+                return
             raise OrpoError(
                 f"Can't join the other hosts: {first_line(error)}. Run the same command on each, "
                 "and check distributed.coordinator, .num_processes and .process_id."
@@ -62,7 +64,7 @@ def join(settings: DistributedSettings) -> None:
     console.set_quiet(not is_main())
 
 
-def _way_to_join(settings: DistributedSettings) -> dict[str, Any] | None:
+def _way_to_join(settings: DistributedSettings, needs_devices: bool) -> dict[str, Any] | None:
     if settings.num_processes == 1:
         return None
     if (address := settings.coordinator) is not None:
@@ -74,10 +76,13 @@ def _way_to_join(settings: DistributedSettings) -> dict[str, Any] | None:
             "cluster_detection_method": "deactivate",
             "coordinator_bind_address": address if is_loopback else None,
         }
-    if int(os.environ.get("SLURM_STEP_NUM_TASKS") or 1) > 1:  # Set by srun, and not by sbatch.
+    # srun names its nodes. An sbatch script alone has the count, but is one process.
+    if "SLURM_STEP_NODELIST" in os.environ and int(os.environ.get("SLURM_NTASKS") or 1) > 1:
         return {"cluster_detection_method": "slurm"}
+    if not needs_devices or os.environ.get("JAX_PLATFORMS") == "cpu":
+        return None
     has_tpu = hardware_utils.num_available_tpu_chips_and_device_id()[0] > 0  # Reads only sysfs.
-    return {} if has_tpu and os.environ.get("JAX_PLATFORMS") != "cpu" else None
+    return {} if has_tpu and not xla_bridge.backends_are_initialized() else None
 
 
 def gather(value: Any = None) -> list[Any]:

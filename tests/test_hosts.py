@@ -126,15 +126,16 @@ def test_only_srun_a_tpu_or_the_keys_make_a_process_look_for_others(monkeypatch)
         monkeypatch.setattr(
             hosts.hardware_utils, "num_available_tpu_chips_and_device_id", lambda: found
         )
-        return hosts._way_to_join(DistributedSettings(**settings))
+        return hosts._way_to_join(DistributedSettings(**settings), needs_devices=True)
 
     monkeypatch.delenv("JAX_PLATFORMS")
     monkeypatch.setenv("SLURM_NTASKS", "4")  # As in an sbatch script, outside srun.
-    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "1")
+    monkeypatch.delenv("SLURM_STEP_NODELIST", raising=False)
+    monkeypatch.setattr(hosts.xla_bridge, "backends_are_initialized", lambda: False)
     assert way() is None
     assert way(chips=4) == {}
     assert way(chips=4, num_processes=1) is None
-    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
+    monkeypatch.setenv("SLURM_STEP_NODELIST", "node[1-4]")
     assert way() == {"cluster_detection_method": "slurm"}
     given = way(coordinator="127.0.0.1:7", num_processes=2, process_id=1)
     assert given["cluster_detection_method"] == "deactivate"

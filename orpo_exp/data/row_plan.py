@@ -29,11 +29,15 @@ def round_up(size: float, unit: int = ALIGN) -> int:
 
 def row_lengths(sizes: np.ndarray, batch: int, devices: int, limit: int, count: int) -> list[int]:
     """Up to `count` lengths that suit random batches of such pairs, then some for longer pairs."""
-    drawn = np.random.RandomState(0).choice(np.minimum(sizes, limit), (256, batch))
+    draws = (max(4, min(256, 2**16 // batch)), batch)
+    drawn = np.random.RandomState(0).choice(np.minimum(sizes, limit), draws)
     share = drawn.sum(axis=1) / devices
     balanced = np.maximum(share / np.ceil(share / limit), drawn.max(axis=1))
     usual = np.quantile(balanced, np.linspace(0.1, 1, count)[:-1])
-    lengths = {limit, *(min(round_up(length), limit) for length in usual)}
+    lengths = {limit}
+    for length in map(round_up, usual[::-1]):
+        if length <= min(lengths) - _OVERHEAD:  # One that saves less isn't worth its compile.
+            lengths.add(length)
     while max(lengths) < sizes.max():
         lengths.add(min(round_up(max(lengths) * 1.5), round_up(sizes.max())))
     return sorted(lengths)

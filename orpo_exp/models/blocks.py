@@ -79,6 +79,9 @@ class SelfAttention(nnx.Module):
         heads = ("heads", spec.heads * spec.head_size)
         self.query = head_projection(spec, layers, spec.heads)
         self.key = head_projection(spec, layers, spec.key_heads)
+        # Otherwise it moves all of a query's scores alike. Its gradient is then only rounding,
+        # which Adam would blow up into weights that differ from mesh to mesh.
+        self.key.bias_matters = bool(spec.rope or spec.head_norms or spec.attention_cap)
         self.value = head_projection(spec, layers, spec.key_heads)
         self.out = Linear(layers, heads, ("embed", spec.width), spec.attention_out_bias)
         self.query_norm = Norm(spec, layers, spec.head_size) if spec.head_norms else None

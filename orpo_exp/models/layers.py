@@ -55,12 +55,14 @@ class Linear(nnx.Module):
     def __init__(self, layers: int, inputs: Dim, outputs: Dim, bias: bool) -> None:
         self.weight = parameter((None, layers), outputs, inputs)
         self.bias = parameter((None, layers), outputs, decays=False) if bias else None
+        self.bias_matters = True
         self.lora: LowRank | None = nnx.data(None)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         y = matmul("ti,oi->to", x, self.weight[...], x.dtype)
         if self.bias is not None:
-            y += self.bias[...].astype(x.dtype)
+            bias = self.bias[...].astype(x.dtype)
+            y += bias if self.bias_matters else jax.lax.stop_gradient(bias)
         if self.lora is not None:
             y += self.lora(x)
         return checkpoint_name(y, MATMUL_RESULT)

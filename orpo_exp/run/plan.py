@@ -83,6 +83,7 @@ def _devices(settings: PlanSettings) -> tuple[list[Any], float]:
             "task=plan needs the TPU compiler, which runs on Linux on x86-64. "
             f"Install it with: pip install 'jax[tpu]=={jax.__version__}'"
         )
+    jax.config.update("jax_platforms", "cpu")  # A real TPU would wait for its slice's other hosts.
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # Or libtpu asks a cloud metadata address who we are.
     quiet = {"TPU_ACCELERATOR_TYPE": "v5litepod-1", "TPU_WORKER_HOSTNAMES": "localhost"}
     for name, value in (quiet | {"ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}).items():

@@ -9,14 +9,12 @@ from safetensors.numpy import load, save
 from orpo_exp import hosts
 from orpo_exp.console import say
 from orpo_exp.data.stream import Stream, Subset
-from orpo_exp.folder import RunFolder
+from orpo_exp.folder import REFERENCE_FILE, RunFolder
 from orpo_exp.layouts import Layout
 from orpo_exp.paths import replacing
 from orpo_exp.run.evaluate import score_all, sums
 from orpo_exp.run.inputs import Inputs
 from orpo_exp.state import Weights, first_weights
-
-_FILE = "reference.safetensors"
 
 
 class Reference(NamedTuple):
@@ -50,14 +48,14 @@ def reference_scores(
             found = score_all(layout, start, len(missing), missing.examples, "Reference")
             scores[missing.places], is_changed = sums(found), True
     if is_changed and hosts.is_main():
-        with replacing(folder.path / _FILE, "wb") as file:
+        with replacing(folder.path / REFERENCE_FILE, "wb") as file:
             file.write(save(known._asdict()))
     return known
 
 
 def _stored(folder: RunFolder) -> Reference | None:
     try:
-        stored = load((folder.path / _FILE).read_bytes())
+        stored = load((folder.path / REFERENCE_FILE).read_bytes())
     except (FileNotFoundError, SafetensorError):
         return None
     return Reference(**{name: values.copy() for name, values in stored.items()})

@@ -25,7 +25,7 @@ _OWN_KEYS = ("distributed.", "run_dir", "model.path", "data.path", "data.eval_pa
 
 def run_job(job: Job) -> RunFolder:
     config = job.config
-    hosts.join(config.distributed)
+    hosts.join(config.distributed, config.needs_devices)
     use_compile_cache(config)
     if config.task == "report":  # It only reads a run's own files, so the run may be live.
         return import_module("orpo_exp.report.task").report_task(config)

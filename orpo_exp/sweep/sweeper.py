@@ -51,7 +51,7 @@ class TrialSweeper(Sweeper):
         self.space = Space(OverridesParser.create(self.loader).parse_overrides(lines))
         first = [self.space.suggest([], self.seed)] if self.searched else self.space.grid()
         config = self._any_valid_config(first)
-        hosts.join(config.distributed)
+        hosts.join(config.distributed, config.needs_devices)
         with stopping.deferred(hosts.count() > 1), hosts.together(), claim(config.run_dir) as path:
             hosts.require_same({"the swept values": first, "hydra.sweeper.trials": self.searched})
             self.path, self.record = path, hosts.on_main(lambda: _open_record(path))
