@@ -1,6 +1,8 @@
 """Asynchronous Orbax checkpoints. They hold arrays and checksums, and restore onto any mesh."""
 
+import shutil
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 from types import TracebackType
@@ -16,6 +18,8 @@ from orpo_exp.paths import in_bucket, read_json, remove_folder
 from orpo_exp.state import TrainState
 
 Keep = Callable[[list[int]], set[int]]
+# Far above any trained weight. Larger ones overflow the norms, and the loss can stay finite.
+LARGEST_WEIGHT = 1e5
 
 
 class Damaged(OrpoError):
@@ -52,12 +56,15 @@ class Checkpoints:
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        if self._manager is not None:
-            if error is None:
+        if self._manager is None:
+            return
+        try:
+            with nullcontext() if error is None else hosts.deadline(error):
                 self._manager.close()
-            else:
-                with hosts.deadline(error):
-                    self._manager.close()
+        finally:
+            if hosts.is_main() and not in_bucket(self.folder):  # They may be what fills the disk.
+                for unfinished in self.folder.glob("*.orbax-checkpoint-tmp*"):
+                    shutil.rmtree(unfinished, ignore_errors=True)
 
     def steps(self) -> list[int]:
         """Those that are whole, or are being written by this run."""
@@ -69,10 +76,10 @@ class Checkpoints:
         return sorted(_orbax().utils.checkpoint_steps(self.folder)) if self.folder.exists() else []
 
     def save(self, state: TrainState) -> bool:
-        """Starts the writing, which goes on beside training. False if a weight isn't finite."""
+        """Starts the writing, which goes on beside training. False if a weight is beyond use."""
         ocp, trees = _orbax(), _items(state)
-        is_finite, checksums = jax.device_get(_examine(trees))
-        if not is_finite:
+        is_sound, checksums = jax.device_get(_examine(trees))
+        if not is_sound:
             return False
         if self._manager is None:
             options = ocp.CheckpointManagerOptions(
@@ -144,14 +151,14 @@ def _as_theirs(path: Path) -> Any:
 
 @jax.jit
 def _examine(trees: dict[str, Any]) -> tuple[jax.Array, dict[str, jax.Array]]:
-    """Whether the weights are finite, and each tree's bits summed, which no mesh changes."""
+    """Whether the weights are sound, and each tree's bits summed, which no mesh changes."""
 
     def checksum(tree: Any) -> jax.Array:
         sums = [leaf.view(jnp.uint32).sum(dtype=jnp.uint32) for leaf in jax.tree.leaves(tree)]
         return jnp.stack(sums).sum(dtype=jnp.uint32)
 
-    finite = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(trees["params"])]
-    return jnp.stack(finite).all(), {name: checksum(tree) for name, tree in trees.items()}
+    sound = [(jnp.abs(leaf) < LARGEST_WEIGHT).all() for leaf in jax.tree.leaves(trees["params"])]
+    return jnp.stack(sound).all(), {name: checksum(tree) for name, tree in trees.items()}
 
 
 def _items(state: TrainState) -> dict[str, Any]:

@@ -6,7 +6,9 @@ import re
 import shlex
 import signal
 import sys
+import threading
 import traceback
+import warnings
 from collections.abc import Callable
 
 import hydra
@@ -117,9 +119,19 @@ def _reporting_errors(action: Callable[[], object]) -> Outcome:
     return Outcome(0)
 
 
+def _report_thread_fault(fault: threading.ExceptHookArgs) -> None:
+    if fault.exc_value is None or explain(fault.exc_value) is None:
+        threading.__excepthook__(fault)
+
+
 def _quieten_libraries() -> None:
-    for name in ("absl", "huggingface_hub", "datasets", "jax._src.xla_bridge", "matplotlib"):
+    for name in ("huggingface_hub", "datasets", "jax._src.xla_bridge", "matplotlib"):
         logging.getLogger(name).setLevel(logging.ERROR)
+    # A failed save is reported once, in the main thread. Orbax would also dump it from its own.
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    warnings.filterwarnings("ignore", "coroutine .* was never awaited")
+    threading.excepthook = _report_thread_fault
     for variable in ("TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY", "DATASETS_VERBOSITY"):
         os.environ.setdefault(variable, "error")
 

@@ -1,9 +1,11 @@
 """The errors that users are meant to read."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 EXIT_FAILED, EXIT_INTERRUPTED = 1, 75
+_DISK_FULL = re.compile("No space left on device|Disk quota exceeded|File too large")
 
 
 class OrpoError(ValueError):
@@ -33,11 +35,7 @@ def first_line(error: BaseException) -> str:
 def is_out_of_memory(error: BaseException) -> bool:
     text = str(error)
     is_refused = "RESOURCE_EXHAUSTED" in text or "Out of memory" in text
-    return isinstance(error, MemoryError) or (is_refused and not _is_disk_full(text))
-
-
-def _is_disk_full(text: str) -> bool:
-    return any(sign in text for sign in ("No space left", "quota exceeded", "File too large"))
+    return isinstance(error, MemoryError) or (is_refused and not _DISK_FULL.search(text))
 
 
 def explain(error: BaseException) -> str | None:
@@ -45,10 +43,10 @@ def explain(error: BaseException) -> str | None:
     text = str(error)
     if isinstance(error, OrpoError | Interrupted | KeyboardInterrupt):
         return text or "Stopped."
-    if _is_disk_full(text):
+    if full := _DISK_FULL.search(text):
         return (
-            f"The disk is full ({first_line(error)}). Earlier checkpoints are whole. "
-            "Free some space, and run the same command again."
+            f"The disk is full ({full[0]}). Earlier checkpoints are whole. Free some space for "
+            "run_dir and the cache, and run the same command again."
         )
     if isinstance(error, OSError):
         return f"{first_line(error)}. Check the path and its permissions, and run again."

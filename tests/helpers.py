@@ -31,6 +31,7 @@ from orpo_exp.state import first_weights
 from tests import tiny
 
 EXAMPLES = [Example(*parts) for parts in tiny.random_examples()]
+_OWN_SERVICE = {"WANDB_SERVICE": None}  # Not the helper process of an earlier test in this one.
 TIMINGS = {"seconds", "pairs_per_second", "token_fill"}
 
 
@@ -94,7 +95,7 @@ def start(*words, cwd=None, **environment):
     return subprocess.Popen(
         [sys.executable, "-m", "orpo_exp", *map(str, words)],
         cwd=cwd,
-        env={k: v for k, v in (os.environ | environment).items() if v is not None},
+        env={k: v for k, v in (os.environ | _OWN_SERVICE | environment).items() if v is not None},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -112,7 +113,7 @@ def finish(process, status=0):
     finally:
         process.kill()
     assert process.returncode == status, output
-    assert "Traceback" not in output
+    assert "Traceback" not in output, output
     return output
 
 

@@ -55,7 +55,7 @@ def test_classification_accuracy_is_over_every_label_and_rises(name, inspect, tm
     data = tmp_path / "texts.csv"
     data.write_text("text,label\n" + "".join(f"{text},{label}\n" for text, label in texts))
     model = tiny.write_model(tmp_path / "model", name, template=None)
-    settings = "recipe=falcon_labels optim.lr=2e-2 train.epochs=12 optim.schedule=constant"
+    settings = "recipe=falcon_labels optim.lr=4e-3 train.epochs=12 optim.schedule=constant"
     run_dir = run(tmp_path / "run", model, data, settings)
     before, after = (line["classification_accuracy"] for line in metrics(run_dir, "eval"))
     assert before < 0.6 < after
@@ -68,7 +68,7 @@ def test_classification_accuracy_is_over_every_label_and_rises(name, inspect, tm
     has_encoder = name == "flan_t5"
     batch = pad_examples(examples, len(examples), 48, has_encoder)
     means = concatenated_forward(load_state(model), batch, has_encoder, -100, 0)[0]
-    guesses = (np.reshape(means, (-1, 3)) * [len(label) for label in options]).argmax(axis=1)
+    guesses = (np.asarray(means).reshape(-1, 3) * [len(label) for label in options]).argmax(axis=1)
     assert before == pytest.approx(np.mean(guesses == (np.array(rows) - 1) % 3))
 
 

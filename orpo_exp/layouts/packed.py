@@ -103,7 +103,7 @@ class PackedLayout(Layout):
 
     @cached_property
     def _training_shapes(self) -> list[Shape]:
-        return self._shapes(self.workload.trained * [1, 1, self.loss.needs_pairs], _TRAINING_SHAPES)
+        return self._shapes(self.workload.trained, _TRAINING_SHAPES)
 
     @cached_property
     def _scoring_shapes(self) -> list[Shape]:

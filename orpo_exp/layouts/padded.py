@@ -1,8 +1,9 @@
 """Runs steps in the padded layout, through the functions of the Python API."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -46,7 +47,7 @@ class PaddedLayout(Layout):
         left = [examples[place] for place in by_length]
         parts = []
         while left:
-            width, pairs = self._shape(left[:1])
+            width, pairs = self._shape(left[:1], self.workload.scored)
             batch = self.program.rows(pad_examples(left[:pairs], pairs, width, self.has_encoder))
             with jax.set_mesh(self.mesh):
                 parts.append(jax.device_get(_scorer(self.program)(weights, batch)))
@@ -64,26 +65,21 @@ class PaddedLayout(Layout):
 
     def _step_batch(self, examples: Sequence[Example], reference: Any) -> tuple[Batch, int]:
         """Also the number of microbatches. A short batch is filled, so that it compiles nothing."""
-        width, most = self._shape(examples)
+        width, most = self._shape(examples, self.workload.trained)
         parts = -(-self.workload.batch_size // most)
         pairs = parts * round_up(self.workload.batch_size / parts, self.devices)
         return pad_examples(examples, pairs, width, self.has_encoder, reference), parts
 
-    def _shape(self, examples: Sequence[Example]) -> tuple[int, int]:
+    def _shape(self, examples: Sequence[Example], among: np.ndarray) -> tuple[int, int]:
         """One of a few widths, and the pairs of that width that a microbatch holds."""
-        longest = self._longest(lengths_of(examples)).max()
-        width = min(width for width in self._widths if width >= longest)
+        unit = self._longest(among).max() / _WIDTHS
+        width = round_up(math.ceil(self._longest(lengths_of(examples)).max() / unit) * unit, 16)
         return width, max(1, self.limit // (2 * width)) * self.devices
 
     def _longest(self, lengths: np.ndarray) -> np.ndarray:
         """[examples], the width that each needs."""
         join = np.maximum if self.has_encoder else np.add
         return join(lengths[:, 0], lengths[:, 1:].max(axis=1))
-
-    @cached_property
-    def _widths(self) -> set[int]:
-        longest = self._longest(self.workload.scored).max()
-        return {round_up(longest * part / _WIDTHS, 16) for part in range(1, _WIDTHS + 1)}
 
 
 def _forward(program: Program, with_rejected: bool, state: TrainState, batch: Batch) -> tuple:

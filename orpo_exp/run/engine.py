@@ -24,7 +24,9 @@ _KEPT_BYTES = 3 * 2**30  # Beyond this much a device, `auto` recomputes whole la
 
 def make_layout(config: Config, model: ModelFolder, mesh: Mesh, workload: Workload) -> Layout:
     spec, platform = model.spec, mesh.devices.flat[0].platform
-    slots = _slots(config, workload.trained * [1, 1, config.loss.config.needs_pairs])
+    if not config.loss.config.needs_pairs:
+        workload = workload._replace(trained=workload.trained * [1, 1, 0])
+    slots = _slots(config, workload.trained)
     longest, asked = int(slots.max()), config.train.microbatch_tokens
     if asked is not None and asked < longest:
         notice(

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from orpo_exp import hosts, stopping
-from orpo_exp.checkpoint import Checkpoints
+from orpo_exp.checkpoint import LARGEST_WEIGHT, Checkpoints
 from orpo_exp.config import Config
 from orpo_exp.console import progress_bar, say
 from orpo_exp.data.stream import Stream
@@ -129,7 +129,7 @@ class Loop:
         hosts.gather()
         # A step reports the loss before its update, so the update may still have overflowed.
         if not self.checkpoints.save(state):
-            raise self._diverged(step, "the weights are not finite")
+            raise self._diverged(step, f"a weight is not finite, or above {LARGEST_WEIGHT:g}")
         self.folder.update_summary(step=step)
         hosts.gather()
 

@@ -70,6 +70,7 @@ def start(settings: TrackerSettings, run: RunInfo) -> Tracker:
             if mode != "online":
                 raise
             warn(f"W&B didn't answer ({first_line(error)}), so this run is logged offline.")
+            wandb.teardown()  # Its helper process still holds the run's id.
             started = _init(settings, run, "offline")
     except (wandb.Error, ValueError) as error:
         raise _refusal("W&B didn't start", error) from error
