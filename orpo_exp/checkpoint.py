@@ -85,8 +85,13 @@ class Checkpoints:
             options = ocp.CheckpointManagerOptions(
                 preservation_policy=_KeepPolicy(self._keep), cleanup_tmp_directories=True
             )
-            self._manager = ocp.CheckpointManager(self.folder, options=options)
-        items = {name: ocp.args.StandardSave(tree) for name, tree in trees.items()}
+            # Weights barely compress, and trying takes time and a second copy of them.
+            handlers = {name: ocp.PyTreeCheckpointHandler(use_compression=False) for name in trees}
+            handlers["checksums"] = ocp.JsonCheckpointHandler()
+            self._manager = ocp.CheckpointManager(
+                self.folder, options=options, item_handlers=handlers
+            )
+        items = {name: ocp.args.PyTreeSave(tree) for name, tree in trees.items()}
         items["checksums"] = ocp.args.JsonSave(jax.tree.map(int, checksums))
         self._manager.save(int(state.step), args=ocp.args.Composite(**items), force=True)
         return True

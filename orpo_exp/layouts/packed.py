@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from orpo_exp.allocator import release_memory
 from orpo_exp.batch import Example, Metrics, PackedRows, Params, Scores, Totals
 from orpo_exp.data.pack import pack, pack_reference
 from orpo_exp.data.row_plan import (
@@ -42,6 +43,7 @@ class PackedLayout(Layout):
                 plan = self._plan(self.trained_part(examples), self._training_shapes)
                 wanted |= {microbatch.shape for microbatch in plan}
         self._compile(sorted(wanted))
+        release_memory()  # The compiler's.
 
     def release(self) -> None:
         self._grads = None
