@@ -51,9 +51,10 @@ def join(settings: DistributedSettings, needs_devices: bool = True) -> None:
     how = None if jax.distributed.is_initialized() else _way_to_join(settings, needs_devices)
     if how is not None:
         jax.config.update("jax_enable_preemption_service", False)  # It would take over SIGTERM.
-        waits = {"heartbeat_timeout_seconds": _HEARTBEAT_SECONDS, "shutdown_timeout_seconds": 60}
         try:
-            jax.distributed.initialize(**how, **waits)
+            jax.distributed.initialize(
+                **how, heartbeat_timeout_seconds=_HEARTBEAT_SECONDS, shutdown_timeout_seconds=60
+            )
         except (RuntimeError, ValueError) as error:
             if not how and isinstance(error, ValueError):  # A TPU outside any slice, as in Colab.
                 return

@@ -125,7 +125,9 @@ def test_training_outlives_wandb_failing_midway_and_keeps_its_id(
 
 def test_a_run_compiles_a_few_programs_however_long(model, pairs, tmp_path):
     settings = "train.epochs=12 train.steps=null train.samples=1 train.eval_every=7"
-    output = command(*arguments(tmp_path, model, pairs, SETTINGS, settings), JAX_LOG_COMPILES="1")
+    output = command(
+        *arguments(tmp_path, model, pairs, SETTINGS, settings), JAX_LOG_COMPILES="1", XLA_FLAGS=None
+    )
     programs = re.findall(r"Compiling jit\((\w+)\)", output)
     assert len(metrics(tmp_path)) > 36
     assert 1 <= programs.count("add_microbatch") <= 4

@@ -86,8 +86,10 @@ def test_scores_are_never_held_whole():
     assert compiled.memory_analysis().temp_size_in_bytes < length * length
 
 
+@pytest.mark.parametrize("kept_bytes", [0, 2**20])
 @pytest.mark.parametrize(("share", "cap"), [(1.0, None), (0.3, 3.0), (0.0, None)])
-def test_chunked_logprobs(share, cap, monkeypatch):
+def test_chunked_logprobs(share, cap, kept_bytes, monkeypatch):
+    monkeypatch.setattr(logprobs, "_KEPT_BYTES", kept_bytes)
     monkeypatch.setattr(logprobs, "tile_shape", lambda vocab: (8, 16))  # Neither divides.
     random = np.random.RandomState(0)
     hidden, head = (random.normal(size=s).astype(np.float32) for s in ((2, 29, 6), (45, 6)))
@@ -106,8 +108,8 @@ def test_chunked_logprobs(share, cap, monkeypatch):
     np.testing.assert_array_equal(ours(hidden, head)[1], wanted & (targets == guesses))
 
 
-def test_logits_are_never_held_whole():
-    tokens, vocab = 2048, 32768
+def test_large_logits_are_never_held_whole():
+    tokens, vocab = 2048, 32768  # More than a CPU keeps.
     targets = np.zeros((1, tokens), np.int32)
 
     def total(hidden, head):

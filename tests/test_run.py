@@ -17,6 +17,7 @@ from tests.helpers import (
     arguments,
     assert_no_pickle,
     command,
+    devices,
     metrics,
     read_jsonl,
     run,
@@ -154,10 +155,7 @@ def test_more_steps_reopen_a_run_with_its_files_moved(finished, model, pairs, tm
 def test_a_run_resumes_on_another_mesh_and_layout(finished, copy, model, pairs):
     shutil.rmtree(copy / "checkpoints" / "12")
     (copy / "summary.json").write_text(json.dumps(summary(copy) | {"status": "running"}))
-    flags = "--xla_backend_optimization_level=0 --xla_force_host_platform_device_count=4"
-    output = command(
-        *arguments(copy, model, pairs, SETTINGS, "train.layout=padded"), XLA_FLAGS=flags
-    )
+    output = command(*arguments(copy, model, pairs, SETTINGS, "train.layout=padded"), **devices(4))
     assert "Resuming after step 8" in output
     for name, value in weights(finished).items():
         np.testing.assert_allclose(weights(copy)[name], value, atol=1e-4)

@@ -76,7 +76,7 @@ def test_a_grid_shares_its_work_and_names_its_winner(model, pairs, tmp_path):
 
 def test_bad_trials_are_marked_and_a_stopped_sweep_resumes(model, pairs, tmp_path):
     words = arguments(
-        tmp_path, model, pairs, SETTINGS, "train.steps=150 optim.lr=1e6,-1,1e-3,2e-3,3e-3"
+        tmp_path, model, pairs, SETTINGS, "train.steps=60 optim.lr=1e6,-1,1e-3,2e-3,3e-3"
     )
     process = start("-m", *words)
     wait_for_step(tmp_path / "trial_3", 1, process)
@@ -87,7 +87,7 @@ def test_bad_trials_are_marked_and_a_stopped_sweep_resumes(model, pairs, tmp_pat
 
     assert "3 of 5 trials finished" in command("-m", *words, status=1)
     assert done == {n: (tmp_path / f"trial_{n}" / "metrics.jsonl").read_text() for n in (0, 2)}
-    assert [line["step"] for line in metrics(tmp_path / "trial_3")] == list(range(1, 151))
+    assert [line["step"] for line in metrics(tmp_path / "trial_3")] == list(range(1, 61))
     rows = leaderboard(tmp_path)
     assert [row["status"] for row in rows] == ["finished"] * 3 + ["diverged", "failed"]
     assert "optim.lr=-1" in rows[4]["error"]

@@ -64,7 +64,7 @@ def plan_rows(
             options.append((cost + length + _OVERHEAD, [Microbatch(Shape(length), rows), *later]))
         return min(options, default=(0, []))
 
-    plan = []
+    plan: list[Microbatch] = []
     left = tuple(sorted(range(len(sizes)), key=lambda pair: -sizes[pair]))
     while left:
         share = sum(sizes[pair] for pair in left) / devices

@@ -31,7 +31,7 @@ class Mask(NamedTuple):
     def visible(self, first_query: "int | jax.Array" = 0) -> jax.Array:
         """[r, q, k]"""
         query = first_query + jnp.arange(self.query_positions.shape[1])[:, None]
-        seen = (self.first[:, None] <= query) & (query < self.until[:, None])
+        seen = (query >= self.first[:, None]) & (query < self.until[:, None])
         return seen if self.window is None else seen & (self.distances() < self.window)
 
     def distances(self) -> jax.Array:

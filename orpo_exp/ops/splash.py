@@ -22,7 +22,7 @@ def splash_attention(
     length = query.shape[1]
     spare = -length % _LANES
     block = next(size for size in (512, 256, _LANES) if (length + spare) % size == 0)
-    sizes = splash.BlockSizes(*[block] * 8)
+    sizes = splash.BlockSizes(block, block, block, block, block, block, block, block)
     # A query that saw nothing would divide by zero, so the added ones see themselves.
     visible = jnp.pad(mask.visible(), ((0, 0), (0, spare), (0, spare)))
     visible |= jnp.eye(length + spare, dtype=bool)

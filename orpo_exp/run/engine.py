@@ -1,6 +1,5 @@
 """Fits the model and the data to the devices: compute type, LoRA, microbatch size and layout."""
 
-import os
 from dataclasses import replace
 
 import jax
@@ -71,7 +70,5 @@ def use_compile_cache(config: Config) -> None:
     """JAX's own variable wins. It may name a bucket, which a new slice then starts from."""
     if not config.train.compile_cache:
         jax.config.update("jax_enable_compilation_cache", False)
-    elif (
-        not os.environ.get("JAX_COMPILATION_CACHE_DIR") and not jax.config.jax_compilation_cache_dir
-    ):
+    elif not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
