@@ -1,9 +1,12 @@
 import os
 import tempfile
+from importlib.metadata import version
 
 os.environ.update(JAX_PLATFORMS="cpu", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 # Compiling is most of these tests' time, and tiny models gain nothing from optimised code.
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+if version("jaxlib").startswith("0.10."):  # Later releases have dropped this faster compiler.
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 # Workers and the processes that tests start inherit this, and so compile each program once.
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     _compiled = tempfile.TemporaryDirectory()

@@ -7,8 +7,6 @@ from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from orpo_exp.ops.mask import Mask
 from orpo_exp.ops.tiled import ATTENTION_RESULT
 
-_LANES = 128  # The kernel's blocks are multiples of this.
-
 
 def splash_attention(
     query: jax.Array,
@@ -20,8 +18,8 @@ def splash_attention(
 ) -> jax.Array:
     """Self-attention on one device's rows. `interpret` runs the kernel on any machine."""
     length = query.shape[1]
-    spare = -length % _LANES
-    block = next(size for size in (512, 256, _LANES) if (length + spare) % size == 0)
+    block = 512 if length >= 1024 else 128  # The kernel takes multiples of 128.
+    spare = -length % block
     sizes = splash.BlockSizes(block, block, block, block, block, block, block, block)
     # A query that saw nothing would divide by zero, so the added ones see themselves.
     visible = jnp.pad(mask.visible(), ((0, 0), (0, spare), (0, spare)))

@@ -56,7 +56,7 @@ def _publish(settings: TrackerSettings, board: Leaderboard, path: Path) -> None:
     runs = [
         Listed(run.summary["id"], run.config["tracker.entity"], run.config["tracker.project"])
         for run in (standing.run for standing in board.standings)
-        if run.config
+        if run.config.get("tracker.kind") == settings.kind
     ]
     file = path / _PUBLISHED_FILE
     about = {"title": path.name, "notes": board.notes, "keys": board.keys}

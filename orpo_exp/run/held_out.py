@@ -57,14 +57,23 @@ class HeldOut:
             lines[at] |= {"chosen": self._text(chosen), "rejected": self._text(rejected)}
         return lines
 
-    def _answers(self, state: TrainState) -> list[dict[str, Any]]:
-        config, subset, step = self.inputs.config, self.inputs.held_out, int(state.step)
-        prompts = []
-        for prompt, chosen, rejected in subset.examples(0, config.train.samples):
+    def _prompts(self) -> dict[int, np.ndarray]:
+        """The first few that differ, by their places in the corpus."""
+        subset, found = self.inputs.held_out, dict[bytes, tuple[int, np.ndarray]]()
+        for place in subset.places:
+            if len(found) == self.inputs.config.train.samples:
+                break
+            prompt, chosen, rejected = subset.corpus.example(place)
             is_text = len(prompt) == 1 and not len(rejected) and not self.layout.has_encoder
             opening = chosen[: min(_OPENING_TOKENS, len(chosen) // 2) if is_text else 0]
-            prompts.append(np.concatenate([prompt, opening]))
-        if not prompts:
+            prompt = np.concatenate([prompt, opening])
+            found.setdefault(prompt.tobytes(), (place, prompt))
+        return dict(found.values())
+
+    def _answers(self, state: TrainState) -> list[dict[str, Any]]:
+        config, subset, step = self.inputs.config, self.inputs.held_out, int(state.step)
+        places = self._prompts()
+        if not (prompts := list(places.values())):
             return []
         ends, seed = self.inputs.corpus.facts["end_ids"], config.train.seed
         answers = generate(
@@ -75,7 +84,7 @@ class HeldOut:
             | {"prompt": self._question(prompt), "answer": self._text(answer)}
             | {"ended": bool(set(answer[-1:]) & set(ends))}
             | {"prompt_ids": prompt.tolist(), "answer_ids": answer}
-            for place, prompt, answer in zip(subset.places, prompts, answers, strict=False)
+            for place, prompt, answer in zip(places, prompts, answers, strict=True)
         ]
 
     def _text(self, ids: Any) -> str:

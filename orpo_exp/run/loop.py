@@ -77,6 +77,7 @@ class Loop:
         if is_first:
             ahead = range(step, min(step + _STEPS_AHEAD, self.total_steps + 1))
             self.layout.prepare(map(self.stream.batch, ahead))
+            hosts.gather()  # Devices give up on a host that is still compiling.
         rate = learning_rate(self.config.optim, step - 1, self.total_steps)
         reference = None if self.reference is None else self.reference[self.stream.places(step)]
         beta = self.config.loss.beta
@@ -134,6 +135,7 @@ class Loop:
         hosts.gather()
 
     def _diverged(self, step: int, cause: str) -> Diverged:
+        self.checkpoints.wait()
         steps = self.checkpoints.steps()
         kept = f"The checkpoint of step {steps[-1]} is kept." if steps else "It has no checkpoint."
         return Diverged(
