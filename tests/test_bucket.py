@@ -12,10 +12,13 @@ import socket
 import struct
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import pytest
 from safetensors.numpy import load
 
+from orpo_exp import lock
+from orpo_exp.errors import OrpoError
 from tests.fake_store import FakeStore
 from tests.helpers import arguments, command, finish, metrics, on_hosts, run, start, weights
 
@@ -90,11 +93,6 @@ def check_a_run(model, pairs, tmp_path):
 
 @pytest.mark.parametrize("is_alive", [True, False])
 def test_a_lease_refuses_a_second_job_only_while_the_first_lives(is_alive, tmp_path, monkeypatch):
-    from contextlib import nullcontext
-
-    from orpo_exp import lock
-    from orpo_exp.errors import OrpoError
-
     monkeypatch.setattr(lock, "_LEASE_SECONDS", 0.25)
     (tmp_path / ".lease").write_text("left by a killed job")
     refused = pytest.raises(OrpoError, match="Another job")

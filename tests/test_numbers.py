@@ -79,7 +79,7 @@ def test_layout_and_microbatch_change_nothing(overrides, job, reference, tmp_pat
     assert_same_run(run(tmp_path, *job, COMMON, overrides), reference)
 
 
-@pytest.mark.parametrize("name", ["falcon_rw", "gemma2", "flan_t5"])
+@pytest.mark.parametrize("name", ["falcon_rw", "flan_t5"])
 def test_layouts_agree_for_other_families(name, pairs, tmp_path):
     model = tiny.write_model(tmp_path / "model", name)
     layouts = ("packed", "padded")

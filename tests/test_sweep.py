@@ -8,8 +8,11 @@ import signal
 
 import pytest
 import yaml
+from hydra.core.override_parser.overrides_parser import OverridesParser
 
+from orpo_exp.compose import compose_config
 from orpo_exp.paths import conf_folder
+from orpo_exp.sweep.space import Space
 from tests.helpers import (
     TIMINGS,
     arguments,
@@ -125,11 +128,6 @@ def test_a_launcher_plugin_runs_trials_and_with_nothing_held_out_none_is_ranked(
     "file", sorted((conf_folder() / "sweep").glob("*.yaml")), ids=lambda f: f.stem
 )
 def test_every_trial_of_every_sweep_composes(file):
-    from hydra.core.override_parser.overrides_parser import OverridesParser
-
-    from orpo_exp.compose import compose_config
-    from orpo_exp.sweep.space import Space
-
     sweeper = yaml.safe_load(file.read_text())["hydra"]["sweeper"]
     lines = [f"{key}={values}" for key, values in sweeper["params"].items()]
     space = Space(OverridesParser.create().parse_overrides(lines))

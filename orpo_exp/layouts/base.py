@@ -92,7 +92,8 @@ class Layout(ABC):
         in_prompts = (
             prompt - len(lengths) if self.loss.scores_prompt and not self.has_encoder else 0
         )
-        return Totals(*(np.float32(n) for n in (len(lengths), in_prompts + chosen, chosen)))  # type: ignore[arg-type]
+        counts = (len(lengths), in_prompts + chosen, chosen)
+        return Totals(*(np.array(count, np.float32) for count in counts))
 
     def knobs(self, beta: float) -> dict[str, np.float32]:
         """The loss's numbers, to pass as arrays."""

@@ -16,10 +16,10 @@ from typing import Any
 
 from orpo_exp.batch import Metrics, Scores, Totals
 from orpo_exp.errors import OrpoError
-from orpo_exp.losses._shares import log_odds, pair_metrics, summed_logps
+from orpo_exp.losses._shares import pair_metrics
 from orpo_exp.plugins import load_plugin
 
-__all__ = ["LossConfig", "log_odds", "loss_shares", "pair_metrics", "summed_logps"]
+__all__ = ["LossConfig", "loss_shares", "pair_metrics"]
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,9 @@ class HeldOut:
     labels: Labels | None
     reference: np.ndarray | None  # [the corpus's examples, 2]
 
+    def __len__(self) -> int:
+        return len(self.inputs.held_out)
+
     def evaluate(self, state: TrainState) -> dict[str, float]:
         subset, step = self.inputs.held_out, int(state.step)
         reference = None if self.reference is None else self.reference[subset.places]

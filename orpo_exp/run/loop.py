@@ -39,7 +39,7 @@ class Loop:
     total_steps: int
     checkpoints: Checkpoints
     tracker: Tracker
-    held_out: HeldOut | None
+    held_out: HeldOut
     reference: np.ndarray | None  # [the corpus's examples, 2]
 
     def run(self, state: TrainState) -> TrainState:
@@ -106,7 +106,8 @@ class Loop:
         return step == wanted or self._is_due(step, train.checkpoint_every)
 
     def _evaluate_if_due(self, state: TrainState, step: int) -> None:
-        if self.held_out and (step == 0 or self._is_due(step, self.config.train.eval_every)):
+        is_due = step == 0 or self._is_due(step, self.config.train.eval_every)
+        if is_due and len(self.held_out):
             metrics = self.held_out.evaluate(state)
             self._log("eval", step, metrics)
             self.folder.update_summary(eval={"step": step, **metrics})

@@ -32,7 +32,7 @@ from orpo_exp.run.labels import Labels, find_labels
 from orpo_exp.run.loop import Loop
 from orpo_exp.run.memory import advising
 from orpo_exp.run.model_card import earlier_stages
-from orpo_exp.run.reference import Reference, reference_scores
+from orpo_exp.run.reference import reference_scores
 from orpo_exp.run.resume import check_resumable, identify, resumed_state
 from orpo_exp.state import first_weights
 from orpo_exp.trackers import RunInfo, Tracker, start_tracker
@@ -69,19 +69,28 @@ def train(job: Job, folder: RunFolder) -> None:
         hosts.together(),
         advising(config, layout),
     ):
-        hosts.gather()
-        reference: Any = Reference(None, None)  # type: ignore[arg-type]
+        hosts.gather()  # If process 0 failed just now, the others hear before they use devices.
+        trained_reference = held_out_reference = None
         if layout.loss.needs_reference:
-            reference = reference_scores(folder, inputs, layout, stream, total_steps, start)
+            trained_reference, held_out_reference = reference_scores(
+                folder, inputs, layout, stream, total_steps, start
+            )
         state = resumed_state(config, layout, checkpoints, start, load)
-        del start
         folder.rewind_metrics(int(state.step))
-        held_out = None
-        if len(inputs.held_out):
-            held_out = HeldOut(inputs, layout, folder, tracker, labels, reference.held_out)
-        parts = (checkpoints, tracker, held_out, reference.train)
         hosts.gather()
-        state = Loop(config, folder, layout, stream, total_steps, *parts).run(state)
+        held_out = HeldOut(inputs, layout, folder, tracker, labels, held_out_reference)
+        loop = Loop(
+            config,
+            folder,
+            layout,
+            stream,
+            total_steps,
+            checkpoints,
+            tracker,
+            held_out,
+            trained_reference,
+        )
+        state = loop.run(state)
         checkpoints.wait()
         export_run(folder, checkpoints, config, state.params, inputs.model)
     _print_outcome(folder)
