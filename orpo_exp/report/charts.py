@@ -71,6 +71,8 @@ def curves(colours: Mapping[Run, str], split: str, name: str) -> str | None:
         axes.yaxis.set_major_locator(MaxNLocator(5))
         if "accurac" in name:
             axes.yaxis.set_major_formatter(PercentFormatter(1))
+        elif name == "learning_rate":
+            axes.yaxis.set_major_formatter("{x:.1e}")
         axes.grid(axis="y")
         axes.set_xlabel("step", labelpad=1)
     return drawn[0]
