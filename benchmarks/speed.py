@@ -153,6 +153,8 @@ def main() -> None:
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
     parser.add_argument("--steps", type=int, default=4, help="the first is left out of the rate")
     parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--microbatch", type=int, help="TRL's, if you know its fastest")
+    parser.add_argument("--padded", default=True, action=argparse.BooleanOptionalAction)
     parser.add_argument("overrides", nargs="*", help="more of our overrides")
     args = parser.parse_intermixed_args()
     if args.steps < 2 or args.steps * BATCH > len(read_jsonl(Path(args.pairs))):
@@ -165,7 +167,7 @@ def main() -> None:
         cold = bench.ours(args.steps)  # It also fills the caches.
         whole = bench.trl(1 if is_exact else 3, BATCH)  # A GPU's first steps are slow.
         check_agreement(cold, whole, 1e-3 if is_exact else 5e-2)
-        size = fastest_microbatch(bench, whole)
+        size = args.microbatch or fastest_microbatch(bench, whole)
         results: dict[str, list[Result]] = {"orpo-exp": []}
         limits = []
         for _ in range(args.rounds):
@@ -178,8 +180,9 @@ def main() -> None:
                 ", ".join(f"{name} {runs[-1].rate:.3f} pairs/s" for name, runs in results.items())
             )
         results["orpo-exp, first run"] = [cold]
-        results["orpo-exp, padded"] = [bench.ours(args.steps, "train.layout=padded")]
-    print(f"\nTRL's fastest microbatch holds {size} pair(s).")
+        if args.padded:
+            results["orpo-exp, padded"] = [bench.ours(args.steps, "train.layout=padded")]
+    print(f"\nTRL's microbatch holds {size} pair(s).")
     report(results, limits)
 
 

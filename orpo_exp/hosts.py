@@ -62,6 +62,10 @@ def join(settings: DistributedSettings, needs_devices: bool = True) -> None:
                 f"Can't join the other hosts: {first_line(error)}. Run the same command on each, "
                 "and check distributed.coordinator, .num_processes and .process_id."
             ) from error
+    if count() > 1:
+        # Programs would record who called them, which differs between hosts. XLA on a CPU can then
+        # order their collectives differently, and they wait for each other for ever.
+        jax.config.update("jax_traceback_in_locations_limit", 0)
     console.set_quiet(not is_main())
 
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from orpo_exp import hosts
 from orpo_exp.config import Config
 from orpo_exp.console import notice
 from orpo_exp.data.row_plan import round_up
@@ -68,7 +69,9 @@ def resolved(config: Config) -> Config:
 
 def use_compile_cache(config: Config) -> None:
     """JAX's own variable wins. It may name a bucket, which a new slice then starts from."""
-    if not config.train.compile_cache:
+    # On CPUs only process 0 finds its programs there, and they must be the same as the others'.
+    is_uneven = hosts.count() > 1 and jax.default_backend() == "cpu"
+    if is_uneven or not config.train.compile_cache:
         jax.config.update("jax_enable_compilation_cache", False)
     elif not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
