@@ -66,6 +66,13 @@ def protect(override: str, sweeping: bool = False) -> str:
     return f"{key}={','.join('null' if item == 'null' else quote(item) for item in values)}"
 
 
+def as_typed(override: str) -> str:
+    """Without the quotes that `protect` would put back."""
+    key, _, value = override.partition("=")
+    bare = f"{key}={value[1:-1]}"
+    return bare if protect(bare) == override else override
+
+
 def preset_names(group: str) -> list[str]:
     return sorted(file.stem for file in (conf_folder() / group).glob("*.yaml"))
 

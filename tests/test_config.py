@@ -5,7 +5,7 @@ import json
 import pytest
 
 from orpo_exp.cli import help_text
-from orpo_exp.compose import compose_config
+from orpo_exp.compose import as_typed, compose_config, protect
 from orpo_exp.errors import OrpoError
 from orpo_exp.paths import PACKAGE, conf_folder
 from tests import tiny
@@ -60,6 +60,9 @@ def test_bad_settings_are_refused_by_name(override, message):
 @pytest.mark.parametrize("path", ["my data (1), [é].csv", "007", "it's=a\\b\\", "data/*.json"])
 def test_paths_are_taken_as_typed(path):
     assert compose_config([f"data.path={path}"]).data.path == path
+    again = as_typed(protect(f"data.path={path}"))
+    assert compose_config([again]).data.path == path
+    assert "'" in path or again == f"data.path={path}"
 
 
 def test_the_demos_tuning_does_not_leak_to_other_data():

@@ -14,7 +14,7 @@ from hydra.plugins.sweeper import Sweeper
 from omegaconf import DictConfig, OmegaConf
 
 from orpo_exp import hosts, stopping
-from orpo_exp.compose import quote, spell, to_config
+from orpo_exp.compose import as_typed, quote, spell, to_config
 from orpo_exp.console import say
 from orpo_exp.errors import EXIT_INTERRUPTED, Interrupted, OrpoError
 from orpo_exp.folder import FORMAT_VERSION, SWEEP_FILE, RunFolder, read_versioned
@@ -140,7 +140,7 @@ class TrialSweeper(Sweeper):
             alone += [f"{'' if key in found else '+'}{key}={spell(wanted[key])}" for key in kept]
         sources = self.master.hydra.runtime.config_sources
         flags = [f"--config-dir={s.path}" for s in sources if s.provider == "command-line"]
-        return shlex.join(["python", "-m", "orpo_exp", *flags, *alone])
+        return shlex.join(["python", "-m", "orpo_exp", *flags, *map(as_typed, alone)])
 
 
 def _open_record(path: Path) -> dict[str, Any]:
