@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from orpo_exp import hosts
 from orpo_exp.batch import Params
 from orpo_exp.errors import OrpoError, first_line, is_out_of_memory
+from orpo_exp.mesh import LEAF_BY_LEAF
 from orpo_exp.paths import in_bucket, read_json, remove_folder
 from orpo_exp.state import TrainState
 
@@ -154,7 +155,7 @@ def _as_theirs(path: Path) -> Any:
     return epath.Path(path)
 
 
-@jax.jit
+@partial(jax.jit, compiler_options=LEAF_BY_LEAF)
 def _examine(trees: dict[str, Any]) -> tuple[jax.Array, dict[str, jax.Array]]:
     """Whether the weights are sound, and each tree's bits summed, which no mesh changes."""
 

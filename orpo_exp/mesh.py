@@ -20,6 +20,9 @@ RULES: dict[str, tuple[str, ...]] = {
     "vocab": ("tensor",),
 }
 
+# Compiler options for a pass over a whole tree. A CPU would otherwise copy every leaf at once.
+LEAF_BY_LEAF = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+
 Axes = Sequence[str | None]
 
 

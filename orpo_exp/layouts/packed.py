@@ -22,7 +22,7 @@ from orpo_exp.data.row_plan import (
     two_stream_shapes,
 )
 from orpo_exp.layouts.base import Layout, Program, join_scores, lengths_of
-from orpo_exp.mesh import local_rows, sharding, shardings_of
+from orpo_exp.mesh import LEAF_BY_LEAF, local_rows, sharding, shardings_of
 from orpo_exp.scoring import score_packed
 from orpo_exp.state import TrainState, Weights, abstract_state
 from orpo_exp.step import add_gradients, update
@@ -177,7 +177,9 @@ def _updater(program: Program) -> Any:
 
     state = shardings_of(abstract_state(program.architecture, program.mesh))
     placed = (state, state.params, sharding(program.mesh))
-    return jax.jit(update_and_clear, donate_argnums=(0, 1), out_shardings=placed)
+    return jax.jit(
+        update_and_clear, donate_argnums=(0, 1), out_shardings=placed, compiler_options=LEAF_BY_LEAF
+    )
 
 
 @cache

@@ -127,6 +127,7 @@ class Loop:
             raise self._diverged(step, f"{split} logps/chosen is {metrics['logps/chosen']:.3g}")
 
     def _save(self, state: TrainState, step: int) -> None:
+        self.layout.release()  # A save needs memory of its own.
         self.folder.secure_metrics()
         hosts.gather()
         # A step reports the loss before its update, so the update may still have overflowed.
