@@ -13,7 +13,7 @@ from hydra import compose, initialize_config_dir
 from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from omegaconf.errors import OmegaConfBaseException
 
 from orpo_exp.config import Config, parse_config
 from orpo_exp.data.settings import DEMO
@@ -32,11 +32,17 @@ def _demo_or(for_demo: Any, otherwise: Any, *, _root_: DictConfig) -> Any:
     return for_demo if _root_.data.path == DEMO else otherwise
 
 
+def _required(*, _node_: Any) -> None:
+    """A preset's `???` would give way to the default that it is merged into."""
+    raise ValueError(f"<{_node_._get_full_key(None)} is required>")
+
+
 def _new_name() -> str:
     return f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(2)}"
 
 
 OmegaConf.register_new_resolver("demo_or", _demo_or, replace=True)
+OmegaConf.register_new_resolver("required", _required, replace=True)
 OmegaConf.register_new_resolver("cache_folder", lambda: str(cache_folder()), replace=True)
 OmegaConf.register_new_resolver("new_name", _new_name, replace=True, use_cache=True)
 
@@ -105,8 +111,8 @@ def _explain(error: Exception) -> OrpoError:
     message = str(error)
     if isinstance(error.__cause__, OrpoError):  # From our sweeper, as Hydra builds it.
         return error.__cause__
-    if isinstance(error, MissingMandatoryValue):
-        return OrpoError(f"This recipe needs {error.full_key}. Add {error.full_key}=...")
+    if found := re.search(r"<(\S+) is required>", message):
+        return OrpoError(f"This recipe needs {found[1]}. Add {found[1]}=...")
     if isinstance(error, OverrideParseException):
         return OrpoError(
             f"Can't read the override {error.override}. Write key=value, and quote a value with "

@@ -48,6 +48,8 @@ def test_every_preset_composes_and_is_in_the_help(preset):
         ("model.lora.rank=-1", "at least 0"),
         ("generate.top_p=2", "at most 1"),
         ("recipe=gpt2_texts", r"recipe needs data\.path"),
+        ("recipe=falcon_labels", r"recipe needs data\.path"),
+        ("recipe=mistral_orpo", r"recipe needs model\.path"),
         ("task=plan", r"plan\.topology"),
         ("train.steps", "key=value"),
     ],

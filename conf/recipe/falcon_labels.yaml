@@ -6,7 +6,7 @@ model:
   lora:
     rank: 16
 data:
-  path: ???
+  path: ${required:}
   eval_fraction: 0.2
   max_length: 256
 loss:

@@ -4,7 +4,7 @@ defaults:
   - override /model: gpt2
   - override /loss: sft
 data:
-  path: ???
+  path: ${required:}
   eval_fraction: 0.1
 optim:
   lr: 2e-4

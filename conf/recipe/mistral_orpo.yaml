@@ -4,6 +4,6 @@ defaults:
   - override /model: mistral_7b
   - override /data: ultrafeedback
 model:
-  path: ???
+  path: ${required:}
 train:
   epochs: 1
