@@ -124,6 +124,12 @@ def _report_thread_fault(fault: threading.ExceptHookArgs) -> None:
         threading.__excepthook__(fault)
 
 
+def _report_callback_fault(fault: "sys.UnraisableHookArgs") -> None:
+    """After one write fails, TensorStore's others end with nobody left to tell."""
+    if str(fault.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(fault)
+
+
 def _quieten_libraries() -> None:
     for name in ("huggingface_hub", "datasets", "jax._src.xla_bridge", "matplotlib"):
         logging.getLogger(name).setLevel(logging.ERROR)
@@ -131,7 +137,7 @@ def _quieten_libraries() -> None:
     for name in ("absl", "asyncio"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
     warnings.filterwarnings("ignore", "coroutine .* was never awaited")
-    threading.excepthook = _report_thread_fault
+    threading.excepthook, sys.unraisablehook = _report_thread_fault, _report_callback_fault
     for variable in ("TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY", "DATASETS_VERBOSITY"):
         os.environ.setdefault(variable, "error")
 
