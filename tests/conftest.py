@@ -18,6 +18,13 @@ import pytest
 from tests import tiny
 from tests.helpers import write_jsonl
 
+SLOWEST = ("test_sweep", "test_hosts", "test_numbers", "test_run", "test_faults", "test_bucket")
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest files go first, so that the workers end together."""
+    items.sort(key=lambda item: item.path.stem not in SLOWEST)
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):

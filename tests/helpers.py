@@ -8,6 +8,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 from socket import socket
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -85,8 +86,12 @@ def _words(line):
 
 
 def run(run_dir, model, data, *overrides):
-    """A job in this process. One string may hold several overrides."""
-    run_job(Job(compose_config(arguments(run_dir, model, data, *overrides))))
+    """A job in this process. One string may hold several overrides.
+
+    Drawing the report's curves would take longer than a tiny run does. `command` draws them.
+    """
+    with patch("orpo_exp.report.charts.curves", return_value=None):
+        run_job(Job(compose_config(arguments(run_dir, model, data, *overrides))))
     return run_dir
 
 
