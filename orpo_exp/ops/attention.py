@@ -1,6 +1,7 @@
 """Attention: picks a kernel, and gives each device its own rows and heads to run it on."""
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from orpo_exp.mesh import partition, platform
@@ -48,4 +49,5 @@ def attention(
     by_row = jax.tree.map(lambda x: PartitionSpec(rows) if x.ndim else PartitionSpec(), mask)
     specs = (queries, keys, keys, by_row, PartitionSpec(None, heads))
     split = jax.shard_map(attend, in_specs=specs, out_specs=queries, check_vma=False)
-    return split(query, key, value, mask, table)
+    # Newer JAX can't add a parameter's gradient in place from inside this, but can a copy's.
+    return split(query, key, value, mask, jax.tree.map(jnp.copy, table))
