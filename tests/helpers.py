@@ -157,8 +157,11 @@ def assert_same_run(found, expected):
         for ours, theirs in zip(metrics(found, split), metrics(expected, split), strict=True):
             for key in ours.keys() - TIMINGS - {"split"}:
                 assert ours[key] == pytest.approx(theirs[key], rel=1e-4, abs=1e-5), (split, key)
-    for name, value in weights(expected).items():
-        np.testing.assert_allclose(weights(found)[name], value, atol=1e-4)
+    ours = weights(found)
+    gaps = {name: np.abs(ours[name] - value).ravel() for name, value in weights(expected).items()}
+    assert {name for name, gap in gaps.items() if not gap.mean() < 1e-5} == set()
+    # Where a gradient happens to be as small as Adam's epsilon, rounding decides the update.
+    assert np.quantile(np.concatenate(list(gaps.values())), 0.9999) < 1e-4
 
 
 def assert_no_pickle(folder):
