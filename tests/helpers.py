@@ -6,7 +6,6 @@ import subprocess
 import sys
 import time
 from contextlib import closing
-from pathlib import Path
 from socket import socket
 from unittest.mock import patch
 
@@ -164,12 +163,19 @@ def assert_same_run(found, expected):
     assert np.quantile(np.concatenate(list(gaps.values())), 0.9999) < 1e-4
 
 
+def is_pickle(data):
+    """Raw floats can spell a few opcodes by chance, so ask for a header or for the whole file."""
+    try:
+        (first, protocol, _), *_, (_, _, stop) = pickletools.genops(data)
+    except ValueError:
+        return data.startswith(b"PK\x03\x04")  # torch and NumPy keep their pickles in a zip.
+    return (first.name == "PROTO" and 2 <= protocol <= 5) or stop == len(data) - 1
+
+
 def assert_no_pickle(folder):
-    for path in filter(Path.is_file, folder.rglob("*")):
-        data = path.read_bytes()
-        assert not data.startswith(b"PK"), path
-        with pytest.raises(ValueError):
-            list(pickletools.genops(data))
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    assert files
+    assert [path for path in files if is_pickle(path.read_bytes())] == []
 
 
 def wandb_records(file):

@@ -18,6 +18,7 @@ from tests.helpers import (
     assert_no_pickle,
     command,
     devices,
+    is_pickle,
     metrics,
     read_jsonl,
     run,
@@ -85,6 +86,11 @@ def test_a_run_learns_and_records_itself(finished):
 
 def test_no_file_is_a_pickle(finished):
     assert_no_pickle(finished)
+
+
+def test_the_pickle_check_tells_pickles_from_raw_bytes():
+    assert all(map(is_pickle, [b"(lp0\nI1\na.", b"\x80\x02]q\x00K\x01a.more", b"PK\x03\x04more"]))
+    assert not any(map(is_pickle, [b"", b".\xaf\x9a\xb9", b"N.\x9a\xb9", b"PK\x9a\xb9"]))
 
 
 def test_the_offline_wandb_run_holds_every_metric_and_the_config(finished):
