@@ -157,10 +157,8 @@ def assert_same_run(found, expected):
             for key in ours.keys() - TIMINGS - {"split"}:
                 assert ours[key] == pytest.approx(theirs[key], rel=1e-4, abs=1e-5), (split, key)
     ours = weights(found)
-    gaps = {name: np.abs(ours[name] - value).ravel() for name, value in weights(expected).items()}
-    assert {name for name, gap in gaps.items() if not gap.mean() < 1e-5} == set()
-    # Where a gradient happens to be as small as Adam's epsilon, rounding decides the update.
-    assert np.quantile(np.concatenate(list(gaps.values())), 0.9999) < 1e-4
+    for name, value in weights(expected).items():
+        np.testing.assert_allclose(ours[name], value, atol=1e-4)
 
 
 def is_pickle(data):

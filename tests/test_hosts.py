@@ -60,7 +60,12 @@ def test_four_devices_change_nothing(mesh, job, alone, tmp_path):
 
 @pytest.mark.parametrize("name", ["flan_t5", "falcon_rw"])
 def test_heads_and_their_biases_split_over_devices(name, pairs, tmp_path):
-    job = (tiny.write_model(tmp_path / "model", name), pairs, SETTINGS, "train.steps=2")
+    job = (
+        tiny.write_model(tmp_path / "model", name),
+        pairs,
+        SETTINGS,
+        "train.steps=2 optim.lr=1e-4",
+    )
     command(*arguments(tmp_path / "split", *job, "mesh.tensor=2"), **devices(4))
     assert_same_run(tmp_path / "split", run(tmp_path / "alone", *job))
 

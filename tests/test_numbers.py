@@ -79,13 +79,14 @@ def test_layout_and_microbatch_change_nothing(overrides, job, reference, tmp_pat
     assert_same_run(run(tmp_path, *job, COMMON, overrides), reference)
 
 
-@pytest.mark.parametrize("name", ["falcon_rw", "flan_t5"])
+@pytest.mark.parametrize("name", ["falcon_rw", "gemma2", "flan_t5"])
 def test_layouts_agree_for_other_families(name, pairs, tmp_path):
     model = tiny.write_model(tmp_path / "model", name)
     layouts = ("packed", "padded")
-    assert_same_run(
-        *(run(tmp_path / n, model, pairs, COMMON, f"train.layout={n}") for n in layouts)
-    )
+    # Adam magnifies rounding in a gradient near its epsilon. A tight clip scales that noise down,
+    # and a typical weight still moves by many times the tolerance.
+    job = (model, pairs, COMMON, "optim.clip_norm=1e-4")
+    assert_same_run(*(run(tmp_path / n, *job, f"train.layout={n}") for n in layouts))
 
 
 @pytest.mark.parametrize("loss", ["loss.nll_scope=response", "loss=sft", "loss=dpo"])
