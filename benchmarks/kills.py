@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from orpo_exp.paths import read_jsonl
+from orpo_exp.storage.paths import read_jsonl
 
 KILLS = 20
 QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}

@@ -8,10 +8,10 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from orpo_exp.folder import scores_file
-from orpo_exp.paths import as_path
-from orpo_exp.report import charts, statistics
-from orpo_exp.report.runs import Run, logps, sweep_runs
+from orpo_exp.reporting import charts, statistics
+from orpo_exp.reporting.runs import Run, logps, sweep_runs
+from orpo_exp.storage.paths import as_path
+from orpo_exp.storage.run_folder import scores_file
 
 TITLES = ("Chosen log-probability", "Rejected log-probability", "Log-odds margin")
 

@@ -12,15 +12,17 @@ from contextlib import redirect_stdout
 import jax
 import jax.numpy as jnp
 
-from orpo_exp.config import parse_config
-from orpo_exp.folder import RunFolder
-from orpo_exp.layouts import Workload
-from orpo_exp.mesh import make_mesh
-from orpo_exp.ops.matmul import matmul
-from orpo_exp.paths import as_path
-from orpo_exp.run.engine import make_layout
-from orpo_exp.run.inputs import Job, load_inputs
-from orpo_exp.run.throughput import useful_flops
+from orpo_exp.config.validation import parse_config
+from orpo_exp.kernels.matmul import matmul
+from orpo_exp.parallel.mesh import make_mesh
+from orpo_exp.parallel.programs import Programs
+from orpo_exp.storage.paths import as_path
+from orpo_exp.storage.run_folder import RunFolder
+from orpo_exp.tasks.inputs import load_inputs
+from orpo_exp.tasks.job import Job
+from orpo_exp.training.layout import Workload
+from orpo_exp.training.setup import make_layout
+from orpo_exp.training.throughput import useful_flops
 
 SECONDS = 5
 
@@ -41,7 +43,9 @@ def main(run_dir: str) -> dict[str, object]:
     config = parse_config(RunFolder(as_path(run_dir)).read_config())
     inputs, size = load_inputs(Job(config)), config.train.batch_size
     lengths = inputs.train.index["lengths"]
-    layout = make_layout(config, inputs.model, make_mesh(), Workload(lengths, lengths, size))
+    layout = make_layout(
+        config, inputs.model, make_mesh(), Workload(lengths, lengths, size), Programs()
+    )
     steps = [lengths[start : start + size] for start in range(0, len(lengths), size)]
     flops = [useful_flops(layout, step) for step in steps]
     return {"matmul_rate": matmul_rate(layout.architecture.dtype), "flops": flops}

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from measure import Failed, measure
 
-from orpo_exp.paths import cache_folder, read_jsonl
+from orpo_exp.storage.paths import cache_folder, read_jsonl
 
 HERE = Path(__file__).parent
 BATCH = 8

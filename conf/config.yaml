@@ -1,7 +1,8 @@
 # Every key, with its general default. The presets below override some of them, and `--help`
-# prints this file. `demo_or` gives its first value on the demo data, and its second on any other.
+# prints this file.
 defaults:
   - _self_
+  - tuning: null  # The demo data gets tuning=demo, unless another is chosen.
   - model: smollm2_135m
   - data: demo
   - loss: orpo
@@ -15,6 +16,7 @@ defaults:
 
 task: train                     # train, inspect, eval, export, plan or report
 run_dir: outputs/${new_name:}   # a folder or gs://...; name an earlier one to resume it
+plugins: []                     # modules to import first, which add families and schemas
 
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub name, a folder, or a run's export/
@@ -29,7 +31,7 @@ model:
 data:
   path: builtin:demo            # a file, folder, glob or hub dataset
   eval_path: null               # held-out data, in the same forms
-  eval_fraction: ${demo_or:0.14,0.05}  # the share of prompts held out without eval_path
+  eval_fraction: 0.05           # the share of prompts held out without eval_path
   max_length: null              # tokens in a prompt plus one answer; null is up to 1024
   shuffle: true                 # false keeps the file's order
   chat_template: auto           # auto, none (strings as they are) or a Jinja file
@@ -54,25 +56,31 @@ data:
   eval_split: null              # the split to hold out, of eval_path or else of path
 
 loss:
-  name: orpo                    # set by the preset
-  beta: ${demo_or:1.0,0.1}      # the preference's weight; for ORPO, the paper's lambda
-  nll_scope: ${demo_or:response,sequence}  # sequence (prompt and answer) or response
+  name: orpo                    # set by the preset, or your own module.function
+  beta: 0.1                     # the preference's weight; for ORPO, the paper's lambda
+  nll_scope: sequence           # sequence (prompt and answer) or response
 
 optim:
-  lr: ${demo_or:5e-5,1e-5}      # AdamW's peak rate
+  name: adamw                   # adamw, adafactor, lion, or your own module.function
+  lr: 1e-5                      # the peak rate
   schedule: linear              # constant, linear, cosine or inverse_sqrt
-  warmup_steps: ${demo_or:2,0}
+  warmup_steps: 0
   weight_decay: 0.0             # biases and norms never decay
   clip_norm: 1.0                # 0 turns clipping off
+  b1: null                      # null is the optimiser's own: 0.9 for AdamW and Lion
+  b2: null                      # 0.999 for AdamW, and 0.99 for Lion
+  eps: null                     # 1e-8 for AdamW, and 1e-30 for Adafactor
 
 train:
   steps: null                   # wins over epochs when it is set
   epochs: 1
-  batch_size: ${demo_or:15,8}   # pairs in one optimiser step
+  batch_size: 8                 # pairs in one optimiser step
   microbatch_tokens: null       # slots on a device at once; null is 1024 on a CPU, else 4096
   layout: packed                # packed or padded; like microbatches, it changes no result
   remat: auto                   # what the backward pass recomputes: none, light, full or auto
-  eval_every: ${demo_or:9,200}  # in steps; 0 means only before and after
+  eval_every: 200               # in steps; 0 means only before and after
+  patience: null                # finish after this many evaluations with no new best
+  callbacks: []                 # your own [module.Class], with on_step or on_eval
   checkpoint_every: 200         # in steps; 0 means only at the end
   keep_checkpoints: 3           # the latest ones, besides the best; 0 keeps them all
   seed: 0                       # decides the data order, LoRA's start and sampling
@@ -96,7 +104,7 @@ distributed:                    # for hosts that aren't on Cloud TPU or under sr
   process_id: null
 
 tracker:                        # W&B's environment variables work too
-  kind: wandb                   # set by the preset
+  kind: wandb                   # set by the preset, or your own module.Class
   project: null                 # null is orpo-exp
   entity: null
   name: null

@@ -8,43 +8,62 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from orpo_exp.api import TrainResult, train
-    from orpo_exp.data.pad import DPODataCollatorWithPadding
-    from orpo_exp.errors import Interrupted, OrpoError
-    from orpo_exp.losses import LossConfig
-    from orpo_exp.losses.orpo import odds_ratio_loss
-    from orpo_exp.padded import concatenated_forward, concatenated_inputs, get_batch_logps
-    from orpo_exp.state import load_state
-    from orpo_exp.step import orpo_step
+    from orpo_exp.api import evaluate as evaluate
+    from orpo_exp.api import sweep as sweep
+    from orpo_exp.api import train as train
+    from orpo_exp.data.schemas import register_schema as register_schema
+    from orpo_exp.errors import Interrupted as Interrupted
+    from orpo_exp.errors import OrpoError as OrpoError
+    from orpo_exp.errors import SkipRow as SkipRow
+    from orpo_exp.errors import StopTraining as StopTraining
+    from orpo_exp.losses import LossConfig as LossConfig
+    from orpo_exp.losses.orpo import odds_ratio_loss as odds_ratio_loss
+    from orpo_exp.models.families import get_family as get_family
+    from orpo_exp.models.families import register_family as register_family
+    from orpo_exp.models.family import Family as Family
+    from orpo_exp.models.layers import Linear as Linear
+    from orpo_exp.models.spec import module_weights as module_weights
+    from orpo_exp.reporting.results import Results as Results
+    from orpo_exp.reporting.results import TrainResult as TrainResult
+    from orpo_exp.reporting.results import load_run as load_run
+    from orpo_exp.training.packed.collate import PackingCollator as PackingCollator
+    from orpo_exp.training.padded.collate import (
+        DPODataCollatorWithPadding as DPODataCollatorWithPadding,
+    )
+    from orpo_exp.training.padded.forward import concatenated_forward as concatenated_forward
+    from orpo_exp.training.padded.forward import concatenated_inputs as concatenated_inputs
+    from orpo_exp.training.padded.forward import get_batch_logps as get_batch_logps
+    from orpo_exp.training.state import load_state as load_state
+    from orpo_exp.training.step import orpo_step as orpo_step
 
 _HOMES = {
-    "DPODataCollatorWithPadding": "data.pad",
+    "DPODataCollatorWithPadding": "training.padded.collate",
+    "Family": "models.family",
     "Interrupted": "errors",
+    "Linear": "models.layers",
     "LossConfig": "losses",
     "OrpoError": "errors",
-    "TrainResult": "api",
-    "concatenated_forward": "padded",
-    "concatenated_inputs": "padded",
-    "get_batch_logps": "padded",
-    "load_state": "state",
+    "PackingCollator": "training.packed.collate",
+    "Results": "reporting.results",
+    "SkipRow": "errors",
+    "StopTraining": "errors",
+    "TrainResult": "reporting.results",
+    "concatenated_forward": "training.padded.forward",
+    "concatenated_inputs": "training.padded.forward",
+    "evaluate": "api",
+    "get_batch_logps": "training.padded.forward",
+    "get_family": "models.families",
+    "load_run": "reporting.results",
+    "load_state": "training.state",
+    "module_weights": "models.spec",
     "odds_ratio_loss": "losses.orpo",
-    "orpo_step": "step",
+    "orpo_step": "training.step",
+    "register_family": "models.families",
+    "register_schema": "data.schemas",
+    "sweep": "api",
     "train": "api",
 }
-__all__ = [
-    "DPODataCollatorWithPadding",
-    "Interrupted",
-    "LossConfig",
-    "OrpoError",
-    "TrainResult",
-    "concatenated_forward",
-    "concatenated_inputs",
-    "get_batch_logps",
-    "load_state",
-    "odds_ratio_loss",
-    "orpo_step",
-    "train",
-]
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

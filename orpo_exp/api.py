@@ -1,57 +1,142 @@
-"""`orpo_exp.train`: the command line's main job, from Python."""
+"""The command line's jobs, from Python."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from orpo_exp import stopping
-from orpo_exp.compose import compose_config, spell
+from orpo_exp.cli import sweep as sweeps
+from orpo_exp.cli.compose import compose_config, our_hydra
+from orpo_exp.cli.overrides import key_of, protect, spell
+from orpo_exp.cli.sweep.sweeper import TrialsFailed
+from orpo_exp.cli.sweep.trial import TrialRunner
+from orpo_exp.config.settings import flatten
+from orpo_exp.console import warn
 from orpo_exp.data.sources import check_python_data
 from orpo_exp.errors import OrpoError
-from orpo_exp.run.inputs import Job
-from orpo_exp.run.tasks import run_job
+from orpo_exp.parallel import stopping
+from orpo_exp.reporting.results import Results, TrainResult, load_run
+from orpo_exp.storage.run_folder import RunFolder
+from orpo_exp.tasks.dispatch import run_job
+from orpo_exp.tasks.job import Job
 
-
-@dataclass(frozen=True)
-class TrainResult:
-    run_dir: Path
-    export_dir: Path
-    summary: dict[str, Any]  # As in `summary.json`.
+Location = str | os.PathLike[str] | None
+Overrides = Sequence[str] | Mapping[str, Any]
 
 
 def train(
     data: Any,
     *,
     eval_data: Any = None,
-    model: str | os.PathLike[str] | None = None,
-    run_dir: str | os.PathLike[str] | None = None,
-    overrides: Sequence[str] | Mapping[str, Any] = (),
+    model: Location = None,
+    run_dir: Location = None,
+    overrides: Overrides = (),
 ) -> TrainResult:
-    """Train, evaluate, checkpoint and export, as `python -m orpo_exp` does.
+    """Train, evaluate, checkpoint and export, as `orpo-exp` does.
 
     `data` and `eval_data` are each a path or hub name, a list of dicts, a list of strings (with
-    `loss=sft`) or a `datasets.Dataset`. `model` is `model.path`. `overrides` are the command
-    line's, as `["loss.beta=0.5"]` or `{"loss.beta": 0.5}`. Bad input raises `OrpoError`.
+    `loss=sft`), a DataFrame or a `datasets.Dataset`. `model` is `model.path`. `overrides` are the
+    command line's, as `["loss.beta=0.5"]` or `{"loss.beta": 0.5}`. Bad input raises `OrpoError`.
     """
+    folder = _run(*_command(data, eval_data, model, run_dir, _lines(overrides)))
+    return TrainResult(folder.path, folder.export, folder.summary.as_dict())
+
+
+def evaluate(
+    data: Any, *, model: Location = None, run_dir: Location = None, overrides: Overrides = ()
+) -> Results:
+    """Score every pair of `data` with `model`, as `task=eval` does."""
+    lines = _lines(overrides)
+    for line in lines:
+        if key_of(line) == "task" and line.partition("=")[2] != "eval":
+            raise OrpoError(f"evaluate always runs task=eval. Leave {line} out.")
+        if key_of(line).startswith(_NOT_FOR_EVAL):
+            warn(f"{key_of(line)} has no effect on evaluate, which scores all of data as it is.")
+    return load_run(_run(*_command(data, None, model, run_dir, [*lines, "task=eval"])).path)
+
+
+def sweep(
+    data: Any,
+    space: Mapping[str, Iterable[Any] | str] | None = None,
+    *,
+    eval_data: Any = None,
+    model: Location = None,
+    run_dir: Location = None,
+    overrides: Overrides = (),
+) -> Results:
+    """Run a trial for each combination of `space`, and rank them, as `orpo-exp -m` does.
+
+    `space` gives each key a list of values, or a string as the command line has it, such as
+    `"interval(0.1, 1)"`. Trials that fail are marked in the leaderboard. If all do, it raises.
+    """
+    if not isinstance(space, Mapping | None):
+        raise OrpoError('space must be a dict, such as {"loss.beta": [0.1, 1.0]}.')
+    lines = _lines(overrides, sweeping=True)
+    for key, values in flatten(space or {}).items():
+        if key_of(key) in map(key_of, lines):
+            raise OrpoError(f"{key} is in both space and overrides. Leave one out.")
+        lines.append(f"{key}={_spell_values(key, values)}")
+    lines, rows = _command(data, eval_data, model, run_dir, lines)
+    stopping.requested.clear()
+    sweeps.register()
+    try:
+        with our_hydra() as hydra:
+            words = [*lines, "hydra.mode=MULTIRUN"]
+            path = hydra.multirun("config", TrialRunner(None, **rows), words, False)
+    except TrialsFailed as failure:
+        if not failure.finished:
+            raise
+        warn(str(failure))
+        path = failure.path
+    return load_run(path)
+
+
+_NOT_FOR_EVAL = ("optim.", "export.", "generate.", "model.lora.", "data.eval_", "train.callbacks")
+
+
+def _run(overrides: list[str], rows: dict[str, Any]) -> RunFolder:
+    config = compose_config(overrides)
+    stopping.requested.clear()
+    return run_job(Job(config, **rows))
+
+
+def _lines(overrides: Overrides, sweeping: bool = False) -> list[str]:
     if isinstance(overrides, str):
         raise OrpoError(f"overrides is one string. Pass a list, such as {overrides.split()}.")
     if isinstance(overrides, Mapping):
-        overrides = [f"{key}={spell(value)}" for key, value in overrides.items()]
-    paths = {"model.path": model, "run_dir": run_dir}
-    rows = {}
+        return [f"{key}={spell(value)}" for key, value in flatten(overrides).items()]
+    return [protect(override, sweeping) for override in overrides]
+
+
+def _spell_values(key: str, values: Any) -> str:
+    if isinstance(values, str):
+        return protect(f"{key}={values}", sweeping=True).partition("=")[2]
+    spelled = list(map(spell, values)) if isinstance(values, Iterable) else []
+    if not spelled:
+        raise OrpoError(f"space gives {key} {values!r}. Give it a list of one or more values.")
+    return ",".join(spelled)
+
+
+def _command(
+    data: Any, eval_data: Any, model: Location, run_dir: Location, overrides: list[str]
+) -> tuple[list[str], dict[str, Any]]:
+    """The overrides with the arguments among them, and any rows that stand in for a path."""
+    lines, rows = list(overrides), {}
     for argument, key, value in (
         ("data", "data.path", data),
         ("eval_data", "data.eval_path", eval_data),
+        ("model", "model.path", model),
+        ("run_dir", "run_dir", run_dir),
     ):
-        if isinstance(value, str | os.PathLike):
-            paths[key] = value
-        elif value is not None or argument == "data":
+        if value is None and argument != "data":
+            continue
+        if not isinstance(value, str | os.PathLike):
+            if not key.startswith("data."):
+                raise OrpoError(f"{argument} is a {type(value).__name__}. Give a path or a name.")
             check_python_data(value, argument)
-            paths[key], rows[argument] = f"python:{type(value).__name__}", value
-    given = [f"{key}={spell(value)}" for key, value in paths.items() if value is not None]
-    config = compose_config([*overrides, *given])
-    stopping.requested.clear()
-    folder = run_job(Job(config, data=rows.get("data"), eval_data=rows.get("eval_data")))
-    return TrainResult(folder.path, folder.export, folder.summary)
+            value, rows[argument] = f"python:{type(value).__name__}", value
+        line = protect(f"{key}={spell(value)}")
+        for other in overrides:
+            if key_of(other) == key and protect(other) != line:
+                raise OrpoError(f"{other} contradicts the argument {argument}. Leave one out.")
+        lines.append(line)
+    return lines, rows

@@ -30,6 +30,12 @@ def warn(text: str) -> None:
     say(f"Warning: {text}")
 
 
+def describe(metrics: dict[str, Any]) -> str:
+    names = {"pair_accuracy": "accuracy", "classification_accuracy": "classification accuracy"}
+    shares = [f"{title} {metrics[name]:.1%}" for name, title in names.items() if name in metrics]
+    return ", ".join([f"loss {metrics['loss']:.4f}", *shares])
+
+
 def progress_bar(label: str, unit: str, **options: Any) -> tqdm:
     # A log file keeps every redraw, so redraw rarely there.
     interval = 0.2 if sys.stderr.isatty() else 10.0

@@ -16,6 +16,18 @@ class Diverged(OrpoError):
     """Training has ruined the model, and would do so again."""
 
 
+class UserCodeError(OrpoError):
+    """A user's own loss, optimiser, callback, tracker or plugin raised an error."""
+
+
+class SkipRow(Exception):
+    """This row of data can't be used. The message is the reason that is listed for it."""
+
+
+class StopTraining(Exception):
+    """Raise it from a callback to finish the run at this step, with its export."""
+
+
 class Interrupted(Exception):
     """The run stopped on request and can be resumed."""
 

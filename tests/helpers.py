@@ -14,37 +14,45 @@ import pytest
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
-from orpo_exp.batch import Example
-from orpo_exp.compose import compose_config
+from orpo_exp.cli.compose import compose_config
+from orpo_exp.config.settings import LoraSettings
 from orpo_exp.hf.folder import find_model
-from orpo_exp.hf.weights import settled
-from orpo_exp.layouts import LAYOUTS, Workload
-from orpo_exp.layouts.base import lengths_of
+from orpo_exp.hf.weights import with_resolved_head
 from orpo_exp.losses import LossConfig
-from orpo_exp.mesh import make_mesh
 from orpo_exp.models.architecture import Architecture
-from orpo_exp.models.lora import LoraSettings
-from orpo_exp.run.engine import lora_of
-from orpo_exp.run.inputs import Job
-from orpo_exp.run.tasks import run_job
-from orpo_exp.state import first_weights
+from orpo_exp.parallel.mesh import make_mesh
+from orpo_exp.parallel.programs import Programs
+from orpo_exp.tasks.dispatch import run_job
+from orpo_exp.tasks.job import Job, Shared
+from orpo_exp.training.layout import Workload
+from orpo_exp.training.packed.layout import PackedLayout
+from orpo_exp.training.setup import lora_of
+from orpo_exp.training.state import initial_weights
+from orpo_exp.types import Example, lengths_of
 from tests import tiny
 
 EXAMPLES = [Example(*parts) for parts in tiny.random_examples()]
 _OWN_SERVICE = {"WANDB_SERVICE": None}  # Not the helper process of an earlier test in this one.
+PROGRAMS = Programs()  # Tests in one process share their compiled programs, as a sweep does.
+# One step of plain gradient descent, so each weight moves by its gradient.
+GRADIENT_STEP = "optim.name=optax.sgd optim.lr=1 optim.clip_norm=0 train.steps=1"
+TRL_NAMES = (
+    "loss nll_loss grad_norm learning_rate log_odds_ratio log_odds_chosen logps/chosen "
+    "logps/rejected rewards/chosen rewards/rejected rewards/margins rewards/accuracies"
+)
 TIMINGS = {"seconds", "pairs_per_second", "token_fill"}
 
 
 def load_model(path, **lora):
-    folder = settled(find_model(str(path)))
+    folder = with_resolved_head(find_model(str(path)))
     architecture = Architecture(folder.spec, lora=lora_of(LoraSettings(**lora), folder))
-    return folder, architecture, first_weights(folder, architecture, make_mesh())
+    return folder, architecture, initial_weights(folder, architecture, make_mesh())
 
 
 def mean_logprobs(architecture, weights):
     """[examples, 2], with all of EXAMPLES packed in one row."""
     workload = Workload(*[lengths_of(EXAMPLES)] * 2, len(EXAMPLES))
-    layout = LAYOUTS["packed"](architecture, make_mesh(), LossConfig(), 384, workload)
+    layout = PackedLayout(architecture, make_mesh(), LossConfig(), 384, workload, programs=PROGRAMS)
     scores = layout.score(weights, EXAMPLES)
     return np.stack([scores.chosen_logps, scores.rejected_logps], axis=1)
 
@@ -89,8 +97,9 @@ def run(run_dir, model, data, *overrides):
 
     Drawing the report's curves would take longer than a tiny run does. `command` draws them.
     """
-    with patch("orpo_exp.report.charts.curves", return_value=None):
-        run_job(Job(compose_config(arguments(run_dir, model, data, *overrides))))
+    with patch("orpo_exp.reporting.charts.curves", return_value=None):
+        config = compose_config(arguments(run_dir, model, data, *overrides))
+        run_job(Job(config, shared=Shared(PROGRAMS)))
     return run_dir
 
 
@@ -149,13 +158,30 @@ def wait_for_step(run_dir, step, process):
         time.sleep(0.002)
 
 
-def assert_same_run(found, expected):
-    """But for float rounding."""
+def assert_same_metrics(found, expected):
+    """Lines of metrics, but for float rounding. A line or a metric that either lacks fails."""
+    assert expected
+    for ours, theirs in zip(found, expected, strict=True):
+        assert ours.keys() == theirs.keys()
+        for key in theirs.keys() - TIMINGS:
+            assert ours[key] == pytest.approx(theirs[key], rel=1e-4, abs=1e-5), (ours["step"], key)
+
+
+def assert_same_gradients(found, expected, model):
+    """Of two runs with GRADIENT_STEP, each tensor within 0.1% of its largest value."""
     for split in ("train", "eval"):
-        assert metrics(expected, split)
-        for ours, theirs in zip(metrics(found, split), metrics(expected, split), strict=True):
-            for key in ours.keys() - TIMINGS - {"split"}:
-                assert ours[key] == pytest.approx(theirs[key], rel=1e-4, abs=1e-5), (split, key)
+        assert_same_metrics(*(metrics(run_dir, split)[:1] for run_dir in (found, expected)))
+    start, moved = load_file(model / "model.safetensors"), 0
+    for name, value in weights(expected).items():
+        largest = np.abs(value - start[name]).max()
+        moved += largest > 1e-3  # Far above the rounding of a weight.
+        np.testing.assert_allclose(weights(found)[name], value, atol=1e-3 * largest + 1e-6, rtol=0)
+    assert moved > 0.8 * len(start)
+
+
+def assert_same_run(found, expected):
+    for split in ("train", "eval"):
+        assert_same_metrics(metrics(found, split), metrics(expected, split))
     ours = weights(found)
     for name, value in weights(expected).items():
         np.testing.assert_allclose(ours[name], value, atol=1e-4)

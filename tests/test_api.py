@@ -24,7 +24,7 @@ from orpo_exp import (
     orpo_step,
 )
 from tests import tiny
-from tests.helpers import metrics
+from tests.helpers import TRL_NAMES, metrics
 
 forward = partial(
     concatenated_forward, is_encoder_decoder=False, label_pad_token_id=-100, padding_value=0
@@ -104,7 +104,8 @@ def test_orpo_step_matches_trl_however_it_accumulates(parts, model, batch):
     )
     state, found = jax.jit(step)(load_state(model), batch)
     assert state.step == 1
-    for key in found.keys() - {"chosen_accuracy", "pair_accuracy"}:
+    assert found.keys() == {*TRL_NAMES.split(), "chosen_accuracy", "pair_accuracy"}
+    for key in TRL_NAMES.split():
         assert found[key] == pytest.approx(tiny.golden("trl")["llama"][0][key], rel=1e-4, abs=1e-5)
 
 
@@ -135,7 +136,7 @@ def test_padding_has_no_effect_on_either_side(model, batch):
 
 
 def test_the_step_needs_neither_hydra_wandb_nor_datasets():
-    names = set(orpo_exp.__all__) - {"train", "TrainResult"}
+    names = set(orpo_exp.__all__) - {"train", "evaluate", "sweep"}
     blocked = "sys.modules.update(dict.fromkeys(['hydra', 'omegaconf', 'wandb', 'datasets']))"
     code = f"import sys; {blocked}; from orpo_exp import {', '.join(names)}"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

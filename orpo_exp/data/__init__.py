@@ -1,1 +1,1 @@
-"""From users' files to microbatches: sources, schemas, tokens, a cache, then packing or padding."""
+"""From users' files to pairs of tokens: sources, containers, schemas, the tokeniser and a cache."""

@@ -3,8 +3,8 @@
 import json
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from orpo_exp.batch import Example
+from orpo_exp.config.settings import DataSettings
 from orpo_exp.data.ingest import Ingested, ingest
-from orpo_exp.data.rows import SkipRow
-from orpo_exp.data.settings import DataSettings
+from orpo_exp.data.schemas import users_schemas_fingerprint
 from orpo_exp.data.sources import Source
 from orpo_exp.data.tokenize import Encoder
-from orpo_exp.errors import OrpoError, first_line
-from orpo_exp.paths import cache_folder, digest_files, digest_values, read_json, write_json
+from orpo_exp.errors import OrpoError, SkipRow, first_line
+from orpo_exp.storage.paths import cache_folder, digest_files, digest_values, read_json, write_json
+from orpo_exp.types import Example
 
 INDEX = np.dtype(
     [
@@ -37,13 +37,25 @@ INDEX = np.dtype(
 _FILES = ("tokens.bin", "index.bin", "skipped.jsonl")
 
 
+@dataclass(frozen=True)
+class CorpusFacts:
+    """What the one pass over a source found, besides its tokens."""
+
+    tables: list[dict[str, Any]]  # Each one's `schema`, and `notes` on reading it.
+    notes: dict[str, dict[str, int]]  # By what was repaired: `rows` and `first_row`.
+    end_ids: list[int]  # The tokens that end its answers.
+    labels: dict[str, list[int]]  # For labelled text, each label's tokens.
+    used_template: bool
+    sizes: list[int]  # Of the cache's files, to tell a whole entry from a part.
+
+
 class Corpus:
     """Every usable example of a source, in file order."""
 
     def __init__(self, folder: Path, source: Source, fingerprint: str) -> None:
         self.folder, self.name, self.table_names = folder, source.name, source.table_names
         self.fingerprint = fingerprint
-        self.facts: dict[str, Any] = read_json(folder / "facts.json")
+        self.facts = CorpusFacts(**read_json(folder / "facts.json"))
         self.index = np.fromfile(folder / "index.bin", INDEX)
         self._tokens = np.empty(0, np.int32)
         if len(self.index):
@@ -109,6 +121,7 @@ def _key(fingerprint: str, encoder: Encoder, settings: DataSettings, needs_pairs
             [settings.encoding, needs_pairs, type(encoder).__name__],
             # A new release, or a researcher's edit, may read the same file differently.
             digest_files(sorted(Path(__file__).parent.rglob("*.py"))),
+            users_schemas_fingerprint(),
             [version("transformers"), version("tokenizers")],
         ]
     )
@@ -121,7 +134,7 @@ def _is_whole(folder: Path) -> bool:
         return False
 
 
-def _sizes(folder: Path) -> Sequence[int]:
+def _sizes(folder: Path) -> list[int]:
     return [(folder / name).stat().st_size for name in _FILES]
 
 
@@ -176,8 +189,6 @@ def _write(folder: Path, rows: Iterator[Ingested], schemas: list[dict[str, Any]]
                 index.write(np.array(entry, INDEX).tobytes())
                 tokens.write(data)
                 offset += sum(lengths)
-    facts: dict[str, Any] = {"tables": schemas, "notes": notes, "end_ids": sorted(end_ids)}
-    facts["labels"] = {name: ids for name, (_, ids) in labels.items()}
-    write_json(
-        folder / "facts.json", facts | {"used_template": used_template, "sizes": _sizes(folder)}
-    )
+    label_ids = {name: ids for name, (_, ids) in labels.items()}
+    facts = CorpusFacts(schemas, notes, sorted(end_ids), label_ids, used_template, _sizes(folder))
+    write_json(folder / "facts.json", asdict(facts))

@@ -5,9 +5,9 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from orpo_exp.data.rows import Message, Sample, SkipRow
+from orpo_exp.data.rows import Message, Sample
 from orpo_exp.data.turns import turn
-from orpo_exp.errors import OrpoError, first_line
+from orpo_exp.errors import OrpoError, SkipRow, first_line
 
 PLAIN_TEMPLATE = (
     "{% for message in messages %}"

@@ -9,16 +9,17 @@ import numpy as np
 from orpo_exp.console import say, warn
 from orpo_exp.data.cache import Corpus
 from orpo_exp.data.stream import Subset
+from orpo_exp.storage.summary import DataCheck, RowCounts, Split
 
 _PARTS = ("prompt", "chosen", "rejected")
 _LOPSIDED = 0.8
 
 
-def count_rows(corpus: Corpus) -> dict[str, int]:
+def count_rows(corpus: Corpus) -> RowCounts:
     skipped = sum(1 for _ in corpus.skipped())
     used = len(np.unique(corpus.index["table"].astype(np.int64) << 40 | corpus.index["row"]))
     cut = int(_was_cut(corpus).any(axis=1).sum())
-    return {"total": used + skipped, "used": used, "skipped": skipped, "cut": cut}
+    return RowCounts(total=used + skipped, used=used, skipped=skipped, cut=cut)
 
 
 def cut_rows(corpus: Corpus) -> Iterator[dict[str, Any]]:
@@ -30,67 +31,67 @@ def cut_rows(corpus: Corpus) -> Iterator[dict[str, Any]]:
         }
 
 
-def check_corpus(corpus: Corpus) -> dict[str, Any]:
+def check_corpus(corpus: Corpus) -> DataCheck:
     index = corpus.index
     full = index["full_lengths"]
     pairs = full[full[:, 2] > 0]
-    return {
-        "schemas": dict(zip(corpus.table_names, corpus.facts["tables"], strict=True)),
-        "rows": count_rows(corpus),
-        "skip_reasons": dict(Counter(skip["reason"] for skip in corpus.skipped()).most_common(20)),
-        "cuts": dict(zip(_PARTS, _was_cut(corpus).sum(axis=0).tolist(), strict=True)),
-        "lengths": {
+    return DataCheck(
+        schemas=dict(zip(corpus.table_names, corpus.facts.tables, strict=True)),
+        rows=count_rows(corpus),
+        skip_reasons=dict(Counter(skip["reason"] for skip in corpus.skipped()).most_common(20)),
+        cuts=dict(zip(_PARTS, _was_cut(corpus).sum(axis=0).tolist(), strict=True)),
+        lengths={
             part: _spread(lengths)
             for part, lengths in zip(_PARTS, full.T, strict=True)
             if lengths.any()
         },
-        "duplicates": len(index) - len(np.unique(index["example_hash"])),
-        "chosen_longer": float((pairs[:, 1] > pairs[:, 2]).mean()) if len(pairs) else None,
-        "chosen_shorter": float((pairs[:, 1] < pairs[:, 2]).mean()) if len(pairs) else None,
-        "notes": corpus.facts["notes"],
-    }
+        duplicates=len(index) - len(np.unique(index["example_hash"])),
+        chosen_longer=float((pairs[:, 1] > pairs[:, 2]).mean()) if len(pairs) else None,
+        chosen_shorter=float((pairs[:, 1] < pairs[:, 2]).mean()) if len(pairs) else None,
+        notes=corpus.facts.notes,
+    )
 
 
-def check_split(train: Subset, held_out: Subset) -> dict[str, int]:
+def check_split(train: Subset, held_out: Subset) -> Split:
     shared = np.intersect1d(train.index["prompt_hash"], held_out.index["prompt_hash"])
-    return {"train": len(train), "eval": len(held_out), "prompts_in_both": len(shared)}
+    return Split(train=len(train), eval=len(held_out), prompts_in_both=len(shared))
 
 
-def print_corpus_check(name: str, check: dict[str, Any]) -> None:
+def print_corpus_check(name: str, check: DataCheck) -> None:
     say(f"Data: {name}")
-    schemas = Counter(table["schema"] for table in check["schemas"].values())
+    schemas = Counter(table["schema"] for table in check.schemas.values())
     for schema, files in schemas.items():
-        say(f"  read as     {schema}" + (f", {files} file(s)" if len(check["schemas"]) > 1 else ""))
-    for table, facts in check["schemas"].items():
+        say(f"  read as     {schema}" + (f", {files} file(s)" if len(check.schemas) > 1 else ""))
+    for table, facts in check.schemas.items():
         for note in facts["notes"]:
             say(f"  note        {table}: {note}")
-    rows = check["rows"]
-    say(f"  rows        {rows['used']:,} used, {rows['skipped']:,} skipped, {rows['cut']:,} cut")
-    for reason, count in list(check["skip_reasons"].items())[:8]:
+    rows = check.rows
+    say(f"  rows        {rows.used:,} used, {rows.skipped:,} skipped, {rows.cut:,} cut")
+    for reason, count in list(check.skip_reasons.items())[:8]:
         say(f"  skipped     {count:,}: {reason}")
-    if rows["cut"]:
-        cuts = ", ".join(f"{count:,} {part}" for part, count in check["cuts"].items() if count)
+    if rows.cut:
+        cuts = ", ".join(f"{count:,} {part}" for part, count in check.cuts.items() if count)
         say(f"  cut         {cuts}; raise data.max_length to keep more")
-    lengths = (f"{part} {'/'.join(map(str, n.values()))}" for part, n in check["lengths"].items())
+    lengths = (f"{part} {'/'.join(map(str, n.values()))}" for part, n in check.lengths.items())
     say(f"  tokens      {', '.join(lengths)} (median/95%/longest, before cuts)")
-    say(f"  duplicates  {check['duplicates']:,} repeat an earlier example, and are kept")
-    for note, found in check["notes"].items():
+    say(f"  duplicates  {check.duplicates:,} repeat an earlier example, and are kept")
+    for note, found in check.notes.items():
         say(f"  note        {found['rows']:,} row(s) {note} (first: row {found['first_row']})")
-    if check["chosen_longer"] is not None:
-        longer, shorter = check["chosen_longer"], check["chosen_shorter"]
+    if check.chosen_longer is not None and check.chosen_shorter is not None:
+        longer, shorter = check.chosen_longer, check.chosen_shorter
         say(f"  length      chosen is longer in {longer:.0%} of pairs, shorter in {shorter:.0%}")
-        if max(longer, shorter) >= _LOPSIDED and rows["used"] >= 20:
+        if max(longer, shorter) >= _LOPSIDED and rows.used >= 20:
             warn("length alone predicts most preferences here, so the model may learn only that.")
-    if rows["skipped"] > rows["used"]:
+    if rows.skipped > rows.used:
         warn(f"most rows of {name} were skipped. See the reasons above.")
 
 
-def print_split_check(check: dict[str, int]) -> None:
+def print_split_check(check: Split) -> None:
     say(
-        f"  split       {check['train']:,} to train on, {check['eval']:,} held out, "
-        f"{check['prompts_in_both']:,} prompt(s) in both"
+        f"  split       {check.train:,} to train on, {check.eval:,} held out, "
+        f"{check.prompts_in_both:,} prompt(s) in both"
     )
-    if check["prompts_in_both"]:
+    if check.prompts_in_both:
         warn("prompts that occur in both training and evaluation flatter the held-out figures.")
 
 

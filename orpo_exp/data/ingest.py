@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from orpo_exp.config.settings import DataSettings
 from orpo_exp.console import progress_bar
-from orpo_exp.data.rows import Row, Sample, SkipRow, Table, TokenSample, size_of
+from orpo_exp.data.rows import Row, Sample, Table, TokenSample, size_of
 from orpo_exp.data.schemas import Context, recognise
-from orpo_exp.data.settings import DataSettings
 from orpo_exp.data.sources import Source
 from orpo_exp.data.tokenize import Encoded, Encoder, ForeignToken
-from orpo_exp.errors import OrpoError
+from orpo_exp.errors import OrpoError, SkipRow
 
 _BATCH_CHARS = 1_000_000  # The tokenizer holds about a hundred bytes for each of them.
 _BATCH_ROWS = 2_000

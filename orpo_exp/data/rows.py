@@ -6,16 +6,12 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from orpo_exp.errors import OrpoError
+from orpo_exp.errors import OrpoError, SkipRow
 
 MAX_ROW_CHARS = 4_000_000  # About a million tokens.
 
 Cells = Mapping[str, Any]
 Message = dict[str, str]
-
-
-class SkipRow(Exception):
-    """This row can't be used. The message is the reason that is listed for it."""
 
 
 class Number(str):

@@ -11,18 +11,20 @@ from typing import Any
 
 import numpy as np
 
+from orpo_exp.config.settings import DEMO, DataSettings
 from orpo_exp.console import notice, warn
 from orpo_exp.data.containers import SUFFIXES, data_suffix, open_table
 from orpo_exp.data.containers.arrow import checked_row, dataset_table
 from orpo_exp.data.rows import Row, Table
 from orpo_exp.data.schemas import is_column
-from orpo_exp.data.settings import DEMO, DataSettings
 from orpo_exp.errors import OrpoError, did_you_mean, first_line
-from orpo_exp.paths import digest_files, digest_values
+from orpo_exp.storage.paths import digest_files, digest_values
 
 _NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?|requirements)\b", re.IGNORECASE)
 _HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|eval|dev)(?![a-z])")
-_WANTED = "a path, a list of dicts (one for each row), a list of strings, or a datasets.Dataset"
+_WANTED = (
+    "a path, a list of dicts (one a row), a list of strings, a DataFrame or a datasets.Dataset"
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,9 @@ class Source:
 def find_source(data: Any, settings: DataSettings, held_out: bool = False) -> Source:
     """`data` is a path or hub name, or rows that passed `check_python_data`."""
     if not isinstance(data, str | os.PathLike):
+        for key in ("config", "revision", "split", "encoding", "eval_split"):
+            if getattr(settings, key) is not None and not held_out:
+                warn(f"data.{key} has no effect on rows that are passed from Python.")
         return _from_python(data, "eval_data" if held_out else "data")
     name = os.fspath(data)
     key = "data.eval_path" if held_out else "data.path"
@@ -159,7 +164,11 @@ def _from_table(table: Table) -> Source:
 
 def check_python_data(data: Any, argument: str) -> None:
     """Refuse an object that isn't rows, saying what it is."""
-    if _is_dataset(data):
+    if _is_a(data, "datasets", "Dataset"):
+        return
+    if _is_a(data, "pandas", "DataFrame"):
+        if len(repeated := data.columns[data.columns.duplicated()]):
+            raise OrpoError(f"{argument} has two columns named {repeated[0]}. Rename one.")
         return
     if not isinstance(data, list | tuple):
         raise OrpoError(f"{argument} is {_describe(data)}. It must be {_WANTED}.{_hint(data)}")
@@ -173,15 +182,18 @@ def check_python_data(data: Any, argument: str) -> None:
             )
 
 
-def _is_dataset(data: Any) -> bool:
-    datasets = sys.modules.get("datasets")  # If it was never imported, this is none of its types.
-    return datasets is not None and isinstance(data, datasets.Dataset)
+def _is_a(data: Any, library: str, kind: str) -> bool:
+    module = sys.modules.get(library)  # If it was never imported, this is none of its types.
+    return module is not None and isinstance(data, getattr(module, kind))
 
 
 def _from_python(data: Any, argument: str) -> Source:
-    if _is_dataset(data):
+    if _is_a(data, "datasets", "Dataset"):
         return _from_table(dataset_table(data, f"the {argument} Dataset"))
     name = f"the {argument} list"
+    if _is_a(data, "pandas", "DataFrame"):
+        name = f"the {argument} DataFrame"
+        data = data.astype(object).where(data.notna(), None).to_dict("records")
 
     def rows() -> Iterator[Row]:
         for number, item in enumerate(data, 1):
@@ -215,6 +227,7 @@ def _hint(value: Any) -> str:
         "DatasetInfo": " A DatasetInfo only describes a dataset: pass the Dataset itself.",
         "DatasetDict": " Pass one split, such as data['train'].",
         "IterableDataset": " Load it without streaming, or pass list(data).",
-        "DataFrame": " Pass data.to_dict('records').",
+        "DataFrame": " Pass data.to_pandas().",
+        "Series": " Pass data.tolist().",
         "dict": " For one row, pass [data]; for columns, datasets.Dataset.from_dict(data).",
     }.get(type(value).__name__, "")

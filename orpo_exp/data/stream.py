@@ -5,8 +5,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from orpo_exp.batch import Example
 from orpo_exp.data.cache import Corpus
+from orpo_exp.types import Example
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,9 +9,10 @@ import numpy as np
 import xxhash
 from tokenizers import Tokenizer
 
-from orpo_exp.batch import Example
 from orpo_exp.data.chat import ChatFormat, Rendered
-from orpo_exp.data.rows import Sample, SkipRow, TokenSample, shared_length
+from orpo_exp.data.rows import Sample, TokenSample, shared_length
+from orpo_exp.errors import SkipRow
+from orpo_exp.types import Example
 
 Ids = list[int]
 

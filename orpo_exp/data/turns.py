@@ -4,7 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from orpo_exp.data.rows import Message, Sample, SkipRow, as_text
+from orpo_exp.data.rows import Message, Sample, as_text
+from orpo_exp.errors import SkipRow
 
 _ROLES = {
     "system": ("system", "developer"),

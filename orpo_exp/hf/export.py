@@ -8,8 +8,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from orpo_exp import hosts
-from orpo_exp.batch import Params
 from orpo_exp.hf.folder import CONFIG_FILE, ModelFolder
 from orpo_exp.hf.tensors import (
     Factors,
@@ -20,7 +18,10 @@ from orpo_exp.hf.tensors import (
 )
 from orpo_exp.hf.writer import write_file, write_model
 from orpo_exp.models.lora import Lora, module_name
-from orpo_exp.paths import copy_files, make_folder, replacing_folder, write_json, write_text
+from orpo_exp.parallel import hosts
+from orpo_exp.parallel.programs import Programs
+from orpo_exp.storage.paths import copy_files, make_folder, replacing_folder, write_json, write_text
+from orpo_exp.types import Params
 
 _GENERATION = "generation_config.json"
 _STALE_KEYS = ("_name_or_path", "auto_map", "transformers.js_config", "dtype", "torch_dtype")
@@ -46,17 +47,22 @@ def save_base(
     tokenizer = copy.deepcopy(tokenizer)
     tokenizer.chat_template = template
     with replacing_folder(target) as draft, tempfile.TemporaryDirectory() as local:
-        write_json(draft / CONFIG_FILE, config | {"architectures": [model.family.ARCHITECTURE]})
+        write_json(draft / CONFIG_FILE, config | {"architectures": [model.family.architecture]})
         write_json(draft / _GENERATION, generation)
         tokenizer.save_pretrained(local)
         copy_files(Path(local), draft)
 
 
 def export_model(
-    params: Params, base: ModelFolder, target: Path, dtype: str, texts: dict[str, str]
+    params: Params,
+    base: ModelFolder,
+    target: Path,
+    dtype: str,
+    texts: dict[str, str],
+    programs: Programs,
 ) -> None:
     """Every host takes part, and process 0 writes. `texts` are more files, by name."""
-    tensors = trained_tensors(params, base)
+    tensors = trained_tensors(params, base, programs)
     if not hosts.is_main():
         deque(tensors, maxlen=0)
         return
@@ -72,9 +78,10 @@ def export_lora(
     target: Path,
     dtype: str,
     texts: dict[str, str],
+    programs: Programs,
 ) -> None:
     """`start` holds the weights that stayed frozen."""
-    factors = lora_factors(params, lora, start)
+    factors = lora_factors(params, lora, start, programs)
     if hosts.is_main():
         with _model_folder(base, target, dtype, texts) as draft:
             merged = merged_tensors(factors, lora.scale, start)

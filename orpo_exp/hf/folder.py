@@ -5,13 +5,15 @@ import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-from orpo_exp import hosts
 from orpo_exp.errors import OrpoError, first_line
+from orpo_exp.models.families import family_names, get_family
+from orpo_exp.models.family import Family
 from orpo_exp.models.spec import ACTIVATIONS, ModelSpec, only, unsupported
-from orpo_exp.paths import (
+from orpo_exp.parallel import hosts
+from orpo_exp.registry import user_code
+from orpo_exp.storage.paths import (
     as_path,
     copy_files,
     digest_files,
@@ -20,12 +22,11 @@ from orpo_exp.paths import (
     read_json,
     replacing_folder,
 )
-from orpo_exp.plugins import load_plugin, plugin_names
+from orpo_exp.storage.summary import StartingModel
 
 CONFIG_FILE = "config.json"
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-_FAMILIES = "orpo_exp.models.families"
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model"]
 
 
@@ -47,21 +48,26 @@ class ModelFolder:
         return self.name if self.commit or in_bucket(self.name) else str(self.path)
 
     @cached_property
-    def family(self) -> ModuleType:
-        kind, known = self.config.get("model_type"), plugin_names(_FAMILIES)
+    def family(self) -> Family:
+        kind, known = self.config.get("model_type"), family_names()
         if kind not in known:
             raise OrpoError(
                 f"{self.name} has the architecture '{kind}', which is not supported. Set "
-                f"model.path to a model of one of these types: {', '.join(known)}. Or add a "
-                "family, as docs/design.md describes."
+                f"model.path to a model of one of these types: {', '.join(known)}. Or name a "
+                "module that adds its family, with plugins=[MODULE]; see docs/extending.md."
             )
         if self.config.get("quantization_config"):
             raise OrpoError(f"{self.name} is quantised. Set model.path to its unquantised version.")
-        return load_plugin(_FAMILIES, kind)
+        return get_family(kind)
 
     @cached_property
     def spec(self) -> ModelSpec:
         family = self.family
+        is_users = not family.translate.__module__.startswith("orpo_exp.")
+        with user_code(f"The family {self.config['model_type']}", when=is_users):
+            return self._translate(family)
+
+    def _translate(self, family: Family) -> ModelSpec:
         try:
             only(self.config, is_causal=True, per_layer_config={}, pruned_heads={})
             spec = family.translate(self.config)
@@ -102,9 +108,8 @@ class ModelFolder:
         """Changes with the weights or the config, and not with where they lie."""
         return digest_files([self.path / CONFIG_FILE, *self.weight_files])
 
-    def record(self) -> dict[str, str | None]:
-        """Which weights these are, for a run's summary."""
-        return {"path": self.location, "commit": self.commit, "fingerprint": self.fingerprint}
+    def record(self) -> StartingModel:
+        return StartingModel(path=self.location, commit=self.commit, fingerprint=self.fingerprint)
 
     def read(self, name: str) -> dict[str, Any]:
         try:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from orpo_exp.errors import OrpoError
 from orpo_exp.hf.folder import ModelFolder
 from orpo_exp.models.architecture import Architecture
 from orpo_exp.models.spec import Weight
@@ -50,4 +51,9 @@ def entries(folder: ModelFolder) -> list[Entry]:
             )
             layers = shapes[0][0] if stacked else None
             found.append(Entry(weight, layers, [shape[stacked:] for shape in shapes]))
+    if unlisted := parameters.keys() - {name for entry in found for name in entry.weight.ours}:
+        raise OrpoError(
+            f"The family of {folder.name} names no tensor for the parameter {min(unlisted)}. "
+            "Add it to the family's weights."
+        )
     return sorted(found, key=lambda entry: entry.weight.ours != ("tokens.weight",))

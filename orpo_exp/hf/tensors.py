@@ -1,20 +1,20 @@
 """Our parameters as a stream of transformers' tensors. No host holds more than a layer of them."""
 
 from collections.abc import Iterator
-from functools import cache
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from orpo_exp.batch import Params
 from orpo_exp.hf.folder import ModelFolder
 from orpo_exp.hf.table import Entry, entries
 from orpo_exp.hf.weights import open_tensors
-from orpo_exp.mesh import sharding
 from orpo_exp.models.architecture import by_name
 from orpo_exp.models.lora import Lora, factor, module_name
+from orpo_exp.parallel.mesh import sharding
+from orpo_exp.parallel.programs import Programs
+from orpo_exp.types import Params
 
 Factors = dict[str, tuple[np.ndarray, np.ndarray]]  # By their module: [rank, in] and [out, rank].
 
@@ -38,18 +38,21 @@ def their_shapes(folder: ModelFolder) -> dict[str, tuple[int, ...]]:
     }
 
 
-def trained_tensors(params: Params, folder: ModelFolder) -> Iterator[np.ndarray]:
+def trained_tensors(
+    params: Params, folder: ModelFolder, programs: Programs
+) -> Iterator[np.ndarray]:
     """In the order of `their_shapes`. Every host must take part."""
     flat = by_name(params)
     for members, layer in in_order(folder):
-        found = fetch({name: flat[name] for entry in members for name in entry.weight.ours}, layer)
+        wanted = {name: flat[name] for entry in members for name in entry.weight.ours}
+        found = _fetch(wanted, programs, layer)
         for entry in members:
             tensor = entry.fuse([found[name] for name in entry.weight.ours])
             yield tensor.T if entry.weight.transposed else tensor
 
 
-def lora_factors(params: Params, lora: Lora, folder: ModelFolder) -> Factors:
-    found = fetch(by_name(params))
+def lora_factors(params: Params, lora: Lora, folder: ModelFolder, programs: Programs) -> Factors:
+    found = _fetch(by_name(params), programs)
     return {
         module_name(entry.weight).format(layer): (
             found[factor(entry.weight.ours[0], "a")][layer],
@@ -75,14 +78,16 @@ def merged_tensors(factors: Factors, scale: float, start: ModelFolder) -> Iterat
                 yield tensor
 
 
-def fetch(arrays: dict[str, jax.Array], layer: int | None = None) -> dict[str, np.ndarray]:
+def _fetch(
+    arrays: dict[str, jax.Array], programs: Programs, layer: int | None = None
+) -> dict[str, np.ndarray]:
     """Sharded arrays, or one layer of each, on this host."""
     mesh = next(iter(arrays.values())).sharding.mesh  # type: ignore[attr-defined]
-    return jax.device_get(_gatherer(mesh)(arrays, None if layer is None else np.int32(layer)))
+    gather = programs.get(_jit_gather, mesh)
+    return jax.device_get(gather(arrays, None if layer is None else np.int32(layer)))
 
 
-@cache
-def _gatherer(mesh: Mesh) -> Any:
+def _jit_gather(mesh: Mesh) -> Any:
     def gather_layer(arrays: dict[str, jax.Array], layer: jax.Array | None) -> dict[str, jax.Array]:
         return arrays if layer is None else {name: x[layer] for name, x in arrays.items()}
 

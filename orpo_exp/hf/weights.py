@@ -12,12 +12,12 @@ import jax
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from orpo_exp.batch import Params
 from orpo_exp.console import warn
 from orpo_exp.errors import OrpoError, first_line
 from orpo_exp.hf.folder import ModelFolder
 from orpo_exp.hf.table import Entry, entries
 from orpo_exp.models.architecture import by_name, nested
+from orpo_exp.types import Params
 
 _HEAD = "lm_head.weight"
 _EMBEDDING_COPIES = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
@@ -33,7 +33,7 @@ class Stored:
 
     def take(self, entry: Entry, layer: int = 0) -> Any:
         folder, name = self.folder, entry.weight.theirs.format(layer)
-        names = [name.removeprefix(folder.family.PREFIX)]
+        names = [name.removeprefix(folder.family.prefix)]
         if entry.weight.ours == ("tokens.weight",):  # Any of its names may be the one that is kept.
             names += [*_EMBEDDING_COPIES, *[_HEAD] * folder.spec.tied_head]
         tensor = next((self.unread.pop(name) for name in names if name in self.unread), None)
@@ -69,17 +69,17 @@ def open_tensors(folder: ModelFolder) -> Iterator[Stored]:
                     "Download it again."
                 ) from error
             for name in file.keys():  # noqa: SIM118 (not a dict)
-                tensors[name.removeprefix(folder.family.PREFIX)] = file.get_slice(name)
+                tensors[name.removeprefix(folder.family.prefix)] = file.get_slice(name)
         yield Stored(folder, tensors)
 
 
-def settled(folder: ModelFolder) -> ModelFolder:
+def with_resolved_head(folder: ModelFolder) -> ModelFolder:
     """The model as its weights show it to be, for a family whose config can mislead."""
-    if not hasattr(folder.family, "settle_head"):
+    if folder.family.resolve_head is None:
         return folder
     with open_tensors(folder) as stored:
         has_own_head = stored.head_differs(stored.take(entries(folder)[0]))
-    return replace(folder, config=folder.family.settle_head(folder.config, has_own_head))
+    return replace(folder, config=folder.family.resolve_head(folder.config, has_own_head))
 
 
 def load_params(folder: ModelFolder, like: Params) -> Params:

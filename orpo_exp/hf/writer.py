@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from orpo_exp.hf.folder import INDEX_FILE, SINGLE_FILE
-from orpo_exp.paths import write_json
+from orpo_exp.storage.paths import write_json
 
 SHARD_BYTES = 4 * 2**30
 _TYPE_CODES = {"float32": "F32", "bfloat16": "BF16"}

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from orpo_exp.batch import Array, Metrics, Scores, Totals
+from orpo_exp.types import Array, Metrics, Scores, Totals
 
 _HIGHEST_LOGP = -1e-7  # At 0 the odds are infinite.
 _ROUNDING = 2e-6  # Relative, of a summed log-probability in float32.

@@ -2,10 +2,8 @@
 
 import jax
 
-from orpo_exp.batch import Array, Metrics, Scores, Totals
 from orpo_exp.losses._shares import pair_mean, reward_metrics, summed_logps
-
-NEEDS_PAIRS = True
+from orpo_exp.types import Array, Metrics, Scores, Totals
 
 
 def loss(scores: Scores, totals: Totals, *, beta: "float | Array") -> Metrics:

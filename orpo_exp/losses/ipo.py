@@ -1,17 +1,15 @@
 """Identity preference optimisation (Azar et al., 2023), on means over tokens, as in TRL."""
 
+import jax
 import jax.numpy as jnp
 
-from orpo_exp.batch import Array, Metrics, Scores, Totals
-from orpo_exp.losses._shares import gains, pair_mean, reward_metrics
+from orpo_exp.losses._shares import gains
+from orpo_exp.types import Array, Scores, Totals
 
-NEEDS_PAIRS = True
 NEEDS_REFERENCE = True
 NEEDS_POSITIVE_BETA = True
 
 
-def loss(scores: Scores, totals: Totals, *, beta: "float | Array") -> Metrics:
+def loss(scores: Scores, totals: Totals, *, beta: "float | Array") -> jax.Array:
     chosen, rejected = (gains(scores) / jnp.maximum(scores.lengths, 1)).T
-    value = pair_mean(jnp.square(chosen - rejected - 0.5 / beta), scores, totals)
-    chosen, rejected = beta * gains(scores).T
-    return {"loss": value, **reward_metrics(chosen, rejected, scores, totals, beta)}
+    return jnp.square(chosen - rejected - 0.5 / beta)

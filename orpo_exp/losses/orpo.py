@@ -3,10 +3,8 @@
 import jax
 import jax.numpy as jnp
 
-from orpo_exp.batch import Array, Metrics, Scores, Totals
 from orpo_exp.losses._shares import log_odds, pair_mean, reward_metrics
-
-NEEDS_PAIRS = True
+from orpo_exp.types import Array, Metrics, Scores, Totals
 
 
 def odds_ratio_loss(

@@ -1,7 +1,7 @@
 """Supervised fine-tuning: the likelihood of the chosen answers, or of plain text."""
 
-from orpo_exp.batch import Array, Metrics, Scores, Totals
 from orpo_exp.losses._shares import chosen_metrics
+from orpo_exp.types import Array, Metrics, Scores, Totals
 
 NEEDS_PAIRS = False
 

@@ -1,7 +1,7 @@
 """All of a model but its weights."""
 
 from dataclasses import dataclass
-from functools import cache, reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 import jax
@@ -10,13 +10,13 @@ from flax import nnx
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
 
-from orpo_exp.batch import Params
-from orpo_exp.mesh import sharding
 from orpo_exp.models.decoder import Decoder
 from orpo_exp.models.encoder_decoder import EncoderDecoder
 from orpo_exp.models.layers import LowRank
 from orpo_exp.models.lora import Lora
 from orpo_exp.models.spec import ModelSpec
+from orpo_exp.parallel.mesh import sharding
+from orpo_exp.types import Params
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def nested(flat: dict[str, Any]) -> Params:
     return unflatten_dict(flat, sep=".")
 
 
-@cache
+@lru_cache(maxsize=8)
 def _abstract(architecture: Architecture) -> tuple[Any, Any]:
     def build() -> Decoder:
         spec, lora = architecture.spec, architecture.lora

@@ -6,13 +6,13 @@ import jax
 import numpy as np
 from flax import nnx
 
-from orpo_exp.mesh import constrain
-from orpo_exp.models.layers import MATMUL_RESULT, Linear, Mlp, Norm
+from orpo_exp.kernels.attention import attention
+from orpo_exp.kernels.mask import Adjust, Mask
+from orpo_exp.kernels.rope import rotate
+from orpo_exp.kernels.tiled import ATTENTION_RESULT
+from orpo_exp.models.layers import MATMUL_RESULT, Linear, Norm
 from orpo_exp.models.spec import ModelSpec
-from orpo_exp.ops.attention import attention
-from orpo_exp.ops.mask import Adjust, Mask
-from orpo_exp.ops.rope import rotate
-from orpo_exp.ops.tiled import ATTENTION_RESULT
+from orpo_exp.parallel.mesh import constrain
 
 # What a layer keeps for the backward pass. It recomputes the rest.
 REMAT_POLICIES = {
@@ -78,11 +78,11 @@ class SelfAttention(nnx.Module):
         self.head_size = spec.head_size
         heads = ("heads", spec.heads * spec.head_size)
         self.query = head_projection(spec, layers, spec.heads)
-        self.key = head_projection(spec, layers, spec.key_heads)
-        # Otherwise it moves all of a query's scores alike. Its gradient is then only rounding,
-        # which Adam would blow up into weights that differ from mesh to mesh.
+        self.key = head_projection(spec, layers, spec.num_kv_heads)
+        # Without one of these, the key's bias adds the same to all of a query's scores, and so has
+        # no effect. Its gradient is then rounding noise, which Adam would turn into real steps.
         self.key.bias_matters = bool(spec.rope or spec.head_norms or spec.attention_cap)
-        self.value = head_projection(spec, layers, spec.key_heads)
+        self.value = head_projection(spec, layers, spec.num_kv_heads)
         self.out = Linear(layers, heads, ("embed", spec.width), spec.attention_out_bias)
         self.query_norm = Norm(spec, layers, spec.head_size) if spec.head_norms else None
         self.key_norm = Norm(spec, layers, spec.head_size) if spec.head_norms else None
@@ -115,12 +115,12 @@ class Block(nnx.Module):
 
         self.spec, self.layers = spec, layers
         self.attention_norm = Norm(spec, layers)
-        self.attention = SelfAttention(spec, layers)
+        self.attention = spec.mixer(spec, layers)
         self.attention_output_norm = norm(spec.output_norms)
         self.cross_norm = norm(reads_encoder)
         self.cross_attention = CrossAttention(spec, layers) if reads_encoder else None
         self.mlp_norm = norm(not spec.shared_norm)
-        self.mlp = Mlp(spec, layers)
+        self.mlp = spec.feed_forward(spec, layers)
         self.mlp_output_norm = norm(spec.output_norms)
 
     def __call__(

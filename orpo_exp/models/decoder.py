@@ -4,13 +4,13 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from orpo_exp.batch import Array, Prompts, TokenRows
+from orpo_exp.kernels.mask import Alibi, Mask, SoftCap, causal_mask
+from orpo_exp.kernels.matmul import matmul
+from orpo_exp.kernels.rope import rotation
 from orpo_exp.models.blocks import Block, Cache, KeysValues, Memory, View, run_stack
 from orpo_exp.models.layers import Embedding, Norm
 from orpo_exp.models.spec import ModelSpec
-from orpo_exp.ops.mask import Alibi, Mask, SoftCap, causal_mask
-from orpo_exp.ops.matmul import matmul
-from orpo_exp.ops.rope import rotation
+from orpo_exp.types import Array, Prompts, TokenRows
 
 
 class Decoder(nnx.Module):
@@ -52,7 +52,9 @@ class Decoder(nnx.Module):
 
     def empty_cache(self, rows: int, length: int) -> Cache:
         spec = self.spec
-        zeros = jnp.zeros((spec.layers, rows, length, spec.key_heads, spec.head_size), self.dtype)
+        zeros = jnp.zeros(
+            (spec.layers, rows, length, spec.num_kv_heads, spec.head_size), self.dtype
+        )
         return Cache(KeysValues(zeros, zeros), jnp.int32(0))
 
     @property

@@ -3,7 +3,7 @@
 import jax
 from flax import nnx
 
-from orpo_exp.batch import Array, Prompts
+from orpo_exp.kernels.mask import Buckets, Mask
 from orpo_exp.models.blocks import (
     Block,
     KeysValues,
@@ -16,7 +16,7 @@ from orpo_exp.models.blocks import (
 from orpo_exp.models.decoder import Decoder
 from orpo_exp.models.layers import Linear, Norm, parameter
 from orpo_exp.models.spec import EncoderSpec, ModelSpec
-from orpo_exp.ops.mask import Buckets, Mask
+from orpo_exp.types import Array, Prompts
 
 
 class PositionBias(nnx.Module):
@@ -37,8 +37,8 @@ class EncoderDecoder(Decoder):
         self.encoder_blocks = Block(spec, spec.encoder.layers)
         self.encoder_norm = Norm(spec)
         # Each decoder layer's keys and values of the prompt. Generation makes them only once.
-        self.memory_key = head_projection(spec, spec.layers, spec.key_heads)
-        self.memory_value = head_projection(spec, spec.layers, spec.key_heads)
+        self.memory_key = head_projection(spec, spec.layers, spec.num_kv_heads)
+        self.memory_value = head_projection(spec, spec.layers, spec.num_kv_heads)
 
     def view(self, mask: Mask) -> View:
         return self.position_bias.view(mask)

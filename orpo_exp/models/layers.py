@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
-from orpo_exp.batch import Array
-from orpo_exp.mesh import constrain
+from orpo_exp.kernels.matmul import matmul
 from orpo_exp.models.spec import ACTIVATIONS, ModelSpec
-from orpo_exp.ops.matmul import matmul
+from orpo_exp.parallel.mesh import constrain
+from orpo_exp.types import Array
 
 MATMUL_RESULT = "matmul_result"  # For rematerialisation policies.
 
@@ -52,6 +52,8 @@ class LowRank(nnx.Module):
 
 
 class Linear(nnx.Module):
+    """[tokens, inputs] to [tokens, outputs]. It is sharded by its axes, and LoRA can adapt it."""
+
     def __init__(self, layers: int, inputs: Dim, outputs: Dim, bias: bool) -> None:
         self.weight = parameter((None, layers), outputs, inputs)
         self.bias = parameter((None, layers), outputs, decays=False) if bias else None
@@ -88,11 +90,20 @@ class Mlp(nnx.Module):
     def __init__(self, spec: ModelSpec, layers: int) -> None:
         self.activation = spec.activation
         embed, mlp = ("embed", spec.width), ("mlp", spec.mlp_width)
-        self.gate = Linear(layers, embed, mlp, spec.mlp_bias) if spec.gated_mlp else None
         self.up = Linear(layers, embed, mlp, spec.mlp_bias)
         self.down = Linear(layers, mlp, embed, spec.mlp_bias)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        activate = ACTIVATIONS[self.activation]
-        inner = activate(self.up(x)) if self.gate is None else activate(self.gate(x)) * self.up(x)
-        return self.down(constrain(inner, "rows", "mlp"))
+        return self.down(constrain(self.hidden(x), "rows", "mlp"))
+
+    def hidden(self, x: jax.Array) -> jax.Array:
+        return ACTIVATIONS[self.activation](self.up(x))
+
+
+class GatedMlp(Mlp):
+    def __init__(self, spec: ModelSpec, layers: int) -> None:
+        super().__init__(spec, layers)
+        self.gate = Linear(layers, ("embed", spec.width), ("mlp", spec.mlp_width), spec.mlp_bias)
+
+    def hidden(self, x: jax.Array) -> jax.Array:
+        return ACTIVATIONS[self.activation](self.gate(x)) * self.up(x)

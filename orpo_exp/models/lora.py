@@ -2,24 +2,16 @@
 
 import zlib
 from collections.abc import Container, Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass
 
 import numpy as np
 
+from orpo_exp.config.settings import LoraSettings
 from orpo_exp.errors import OrpoError
 from orpo_exp.models.spec import Weight
 
 _ATTENTION, _MLP = ("attention.", "memory_"), ("mlp.",)  # Parts of our parameters' names.
 _KINDS = {"all": _ATTENTION + _MLP, "attention": _ATTENTION, "mlp": _MLP}
-
-
-@dataclass(frozen=True)
-class LoraSettings:
-    rank: int = field(default=0, metadata={"min": 0})
-    alpha: float | None = field(default=None, metadata={"above": 0})
-    targets: tuple[str, ...] = ("all",)
-    frozen_dtype: Literal["float32", "bfloat16"] | None = None  # None is the compute type.
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 
 from orpo_exp.errors import OrpoError
-from orpo_exp.ops.rope import Rope
+from orpo_exp.kernels.rope import Rope
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
@@ -37,12 +37,14 @@ class ModelSpec:
     width: int
     layers: int
     heads: int
-    key_heads: int
+    num_kv_heads: int
     head_size: int
     mlp_width: int
     max_positions: int
     activation: str
-    gated_mlp: bool
+    # What a block is made of. Each is built from `(spec, layers)`, for a whole stack.
+    mixer: Callable[..., Any]  # Across tokens, such as `SelfAttention`.
+    feed_forward: Callable[..., Any]  # Within a token, such as `Mlp` or `GatedMlp`.
     rms_norm: bool  # Otherwise layer norm, which also centres and has a bias.
     norm_epsilon: float
     tied_head: bool

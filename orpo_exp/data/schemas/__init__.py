@@ -1,23 +1,51 @@
-"""Schemas: what a table's columns mean. Each is one module here, with
+"""Schemas: what a table's columns mean. Each is a function
 
-    NAME: str       # printed when it is chosen
-    ORDER: int      # lower is tried first
-    def recognise(columns: Columns) -> Reader | None
+    recognise(columns: Columns) -> Reader | None
 
 A reader turns a row's cells into a sample, or raises `SkipRow` with the reason.
 """
 
+import secrets
+import sys
+from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import islice
+from pathlib import Path
+from typing import Any
 
-from orpo_exp.data.rows import Table, column_key
+from orpo_exp.data.rows import Cells, Sample, Table, TokenSample, as_text, column_key
+from orpo_exp.data.schemas import (
+    alpaca,
+    compared,
+    completions,
+    conversations,
+    labelled,
+    openai,
+    pairs,
+    plain_text,
+    sharegpt,
+    token_ids,
+)
 from orpo_exp.data.schemas._columns import Columns, Context, Reader
 from orpo_exp.data.schemas._names import KNOWN_COLUMNS
-from orpo_exp.errors import OrpoError
-from orpo_exp.plugins import load_plugin, plugin_names
+from orpo_exp.data.turns import make_sample
+from orpo_exp.errors import OrpoError, SkipRow
+from orpo_exp.registry import source_file, user_code
+from orpo_exp.storage.paths import digest_files
 
-__all__ = ["Context", "is_column", "recognise"]
+__all__ = ["Context", "is_column", "recognise", "register_schema", "users_schemas_fingerprint"]
+
+Recogniser = Callable[[Columns], Callable[[Cells], Any] | None]
 
 _SAMPLE_ROWS = 500
+_PARTS = ("prompt", "chosen", "rejected", "system")
+_SCHEMAS: dict[str, Recogniser] = {}
+
+
+def register_schema(name: str, recognise: Recogniser) -> None:
+    """The schema that was registered last is tried first, so users' own come before ours."""
+    _SCHEMAS.pop(name, None)
+    _SCHEMAS[name] = recognise
 
 
 def is_column(name: str) -> bool:
@@ -34,10 +62,63 @@ def recognise(table: Table, context: Context) -> tuple[str, Reader] | None:
             f"{table.name}, {sample[0].place}: {sample[0].problem or 'the row has no fields'}. "
             "Give each row a prompt, a chosen and a rejected answer."
         )
-    schemas = [load_plugin(__name__, name) for name in plugin_names(__name__)]
-    for schema in sorted(schemas, key=lambda schema: schema.ORDER):
+    for name, attempt in reversed(_SCHEMAS.items()):
         columns = Columns(table.name, sample, context)
-        reader = schema.recognise(columns)
+        with user_code(f"The schema '{name}'", when=_is_users(attempt)):
+            reader = attempt(columns)
         if reader is not None and columns.obeys_overrides():
-            return columns.describe(schema.NAME), reader
+            if _is_users(attempt):
+                reader = partial(_read_as_pair, name, reader, context)
+            return columns.describe(name), reader
     raise columns.unrecognised()
+
+
+def _read_as_pair(name: str, read: Any, context: Context, cells: Cells) -> Sample | TokenSample:
+    """A user's reader gives a dict, which then meets the same rules as a row of plain pairs."""
+    with user_code(f"The schema '{name}'"):
+        row = read(cells)
+    if not isinstance(row, Mapping) or "chosen" not in row or row.keys() - set(_PARTS):
+        found = f"the keys {list(row)}" if isinstance(row, Mapping) else f"a {type(row).__name__}"
+        raise OrpoError(
+            f"The reader of the schema '{name}' returned {found}. Return a dict with "
+            f"{', '.join(_PARTS[:3])} and optionally system, or raise orpo_exp.SkipRow."
+        )
+    answers = {side: row[side] for side in ("chosen", "rejected") if side in row}
+    if context.needs_pairs and "rejected" not in answers:
+        raise SkipRow("rejected is missing")
+    system = as_text(row.get("system") or "", "system")
+    return make_sample(row.get("prompt"), answers, system, context.keep_strings)
+
+
+def _is_users(attempt: Recogniser) -> bool:
+    return not getattr(attempt, "__module__", "").startswith("orpo_exp.")
+
+
+def users_schemas_fingerprint() -> list[str]:
+    """It changes with the package that defines a schema, so that an edit reads the data again."""
+    marks = []
+    for name, attempt in _SCHEMAS.items():
+        if not _is_users(attempt):
+            continue
+        file = source_file(attempt)
+        if file is None or attempt.__module__ in ("__main__", "functools"):
+            marks += [secrets.token_hex(8)]  # No file shows what it does, so it is never cached.
+            continue
+        package = sys.modules[attempt.__module__.partition(".")[0]]
+        folders = getattr(package, "__path__", None)
+        files = [p for f in folders for p in Path(f).rglob("*.py")] if folders else [Path(file)]
+        marks += [name, digest_files(sorted(files))]
+    return marks
+
+
+# From the last resort to the most particular.
+register_schema("plain text", plain_text.recognise)
+register_schema("labelled text", labelled.recognise)
+register_schema("prompt and completion", completions.recognise)
+register_schema("two answers, compared", compared.recognise)
+register_schema("pairs", pairs.recognise)
+register_schema("whole conversations", conversations.recognise)
+register_schema("Alpaca", alpaca.recognise)
+register_schema("ShareGPT", sharegpt.recognise)
+register_schema("OpenAI preferences", openai.recognise)
+register_schema("token ids", token_ids.recognise)

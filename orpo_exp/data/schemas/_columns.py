@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
-from orpo_exp.data.rows import Cells, Row, Sample, SkipRow, Table, TokenSample, as_text, column_key
-from orpo_exp.data.settings import DataSettings
-from orpo_exp.errors import OrpoError, did_you_mean
+from orpo_exp.config.settings import DataSettings
+from orpo_exp.data.rows import Cells, Row, Sample, Table, TokenSample, as_text, column_key
+from orpo_exp.errors import OrpoError, SkipRow, did_you_mean
 
 Reader = Callable[[Cells], Sample | TokenSample]
 

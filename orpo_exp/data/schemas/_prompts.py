@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from orpo_exp.data.rows import Cells, Sample, SkipRow, as_text
+from orpo_exp.data.rows import Cells, Sample, as_text
 from orpo_exp.data.schemas import _names
 from orpo_exp.data.schemas._columns import Column, Columns, Reader
 from orpo_exp.data.turns import is_messages, make_sample, read_messages, turn
+from orpo_exp.errors import SkipRow
 
 Prompt = Callable[[Cells], Any]
 Answers = Callable[[Cells], dict[str, Any]]

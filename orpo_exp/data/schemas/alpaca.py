@@ -2,12 +2,10 @@
 
 from typing import Any
 
-from orpo_exp.data.rows import Cells, SkipRow
+from orpo_exp.data.rows import Cells
 from orpo_exp.data.schemas._columns import Columns, Reader
 from orpo_exp.data.schemas._prompts import find_prompt, pair_reader, reader
-
-NAME = "Alpaca"
-ORDER = 30
+from orpo_exp.errors import SkipRow
 
 
 def _is_two_texts(value: Any) -> bool:

@@ -5,14 +5,12 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from orpo_exp.data.rows import Cells, SkipRow, as_text, column_key
+from orpo_exp.data.rows import Cells, as_text, column_key
 from orpo_exp.data.schemas import _names
 from orpo_exp.data.schemas._columns import Column, Columns, Reader
 from orpo_exp.data.schemas._prompts import answers_in, find_prompt, reader
 from orpo_exp.data.turns import is_conversation
-
-NAME = "two answers, compared"
-ORDER = 60
+from orpo_exp.errors import SkipRow
 
 _TIE = re.compile(r"tie|draw|equal|both|neither|none|same")
 _SCORE_WORDS = ("score", "rating", "reward", "grade", "overallscore", "winnermodel", "winner")

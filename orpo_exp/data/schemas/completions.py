@@ -2,14 +2,12 @@
 
 from typing import Any
 
-from orpo_exp.data.rows import Cells, SkipRow
+from orpo_exp.data.rows import Cells
 from orpo_exp.data.schemas import _names
 from orpo_exp.data.schemas._columns import Columns, Reader
 from orpo_exp.data.schemas._prompts import answers_in, find_prompt, reader, require_sft
 from orpo_exp.data.turns import is_conversation
-
-NAME = "prompt and completion"
-ORDER = 70
+from orpo_exp.errors import SkipRow
 
 
 def recognise(columns: Columns) -> Reader | None:

@@ -7,9 +7,6 @@ from orpo_exp.data.schemas._columns import Columns, Reader
 from orpo_exp.data.schemas._prompts import answers_in, find_answers, find_prompt, reader
 from orpo_exp.data.turns import is_conversation
 
-NAME = "whole conversations"
-ORDER = 40
-
 
 def recognise(columns: Columns) -> Reader | None:
     answers = find_answers(columns)

@@ -4,12 +4,10 @@ import unicodedata
 
 import xxhash
 
-from orpo_exp.data.rows import Cells, Sample, SkipRow, as_text
+from orpo_exp.data.rows import Cells, Sample, as_text
 from orpo_exp.data.schemas import _names
 from orpo_exp.data.schemas._columns import Column, Columns, Reader
-
-NAME = "labelled text"
-ORDER = 80
+from orpo_exp.errors import SkipRow
 
 _PAIR_COLUMNS = {*_names.CHOSEN, *_names.REJECTED, "role"}
 

@@ -2,12 +2,10 @@
 
 from typing import Any
 
-from orpo_exp.data.rows import Cells, SkipRow
+from orpo_exp.data.rows import Cells
 from orpo_exp.data.schemas._columns import Columns, Reader
 from orpo_exp.data.schemas._prompts import answers_in, find_answers, reader
-
-NAME = "OpenAI preferences"
-ORDER = 20
+from orpo_exp.errors import SkipRow
 
 
 def recognise(columns: Columns) -> Reader | None:

@@ -3,9 +3,6 @@
 from orpo_exp.data.schemas._columns import Columns, Reader
 from orpo_exp.data.schemas._prompts import pair_reader
 
-NAME = "pairs"
-ORDER = 50
-
 
 def recognise(columns: Columns) -> Reader | None:
     return pair_reader(columns)

@@ -6,9 +6,6 @@ from orpo_exp.data.schemas._columns import Columns, Reader
 from orpo_exp.data.schemas._prompts import require_sft
 from orpo_exp.data.turns import is_conversation, is_transcript, make_sample
 
-NAME = "plain text"
-ORDER = 90
-
 
 def recognise(columns: Columns) -> Reader | None:
     if "role" in columns.by_key and "text" not in columns.overrides:

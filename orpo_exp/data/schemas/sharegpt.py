@@ -4,9 +4,6 @@ from orpo_exp.data.schemas._columns import Columns, Reader
 from orpo_exp.data.schemas._prompts import answers_in, find_answers, reader
 from orpo_exp.data.turns import is_messages
 
-NAME = "ShareGPT"
-ORDER = 25
-
 
 def recognise(columns: Columns) -> Reader | None:
     turns = columns.by_key.get("conversations")

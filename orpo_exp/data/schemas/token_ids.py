@@ -3,12 +3,10 @@
 import re
 from typing import Any
 
-from orpo_exp.data.rows import Cells, SkipRow, TokenSample, shared_length
+from orpo_exp.data.rows import Cells, TokenSample, shared_length
 from orpo_exp.data.schemas._columns import Column, Columns, Reader
 from orpo_exp.data.schemas._prompts import require_sft
-
-NAME = "token ids"
-ORDER = 10
+from orpo_exp.errors import SkipRow
 
 
 def _is_ids(value: Any) -> bool:

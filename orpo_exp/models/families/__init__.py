@@ -1,11 +1,29 @@
-"""Model families. Each is one module, named as the `model_type` in its `config.json`, with
+"""The model families, one module each, and the table that users' own join."""
 
-    def translate(config: dict) -> ModelSpec
-    def weights(spec: ModelSpec) -> list[Weight]    # read both when loading and when exporting
-    PREFIX: str           # what checkpoints of the bare model leave off their names
-    ARCHITECTURE: str     # the transformers class of the export
+from orpo_exp.errors import OrpoError
+from orpo_exp.models.families import falcon, gemma2, gpt2, llama, mistral, phi3, qwen2, qwen3, t5
+from orpo_exp.models.family import Family
+from orpo_exp.registry import load_plugins
 
-Where the config can't be trusted to say whether the head is tied, a family also defines
+_FAMILIES: dict[str, Family] = {}
 
-    def settle_head(config: dict, has_own_head: bool) -> dict
-"""
+
+def register_family(model_type: str, family: Family) -> None:
+    """Run every checkpoint whose `config.json` has this `model_type` as `family`."""
+    _FAMILIES[model_type] = family
+
+
+def get_family(model_type: str) -> Family:
+    if model_type not in _FAMILIES:
+        raise OrpoError(f"There is no family {model_type}. Use one of: {', '.join(_FAMILIES)}.")
+    return _FAMILIES[model_type]
+
+
+def family_names() -> list[str]:
+    """With those of the installed plugins."""
+    load_plugins()
+    return sorted(_FAMILIES)
+
+
+for _module in (falcon, gemma2, gpt2, llama, mistral, phi3, qwen2, qwen3, t5):
+    register_family(_module.__name__.rpartition(".")[2], _module.FAMILY)

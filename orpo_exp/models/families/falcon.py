@@ -2,6 +2,10 @@
 
 from typing import Any
 
+from orpo_exp.kernels.rope import make_rope
+from orpo_exp.models.blocks import SelfAttention
+from orpo_exp.models.family import Family
+from orpo_exp.models.layers import Mlp
 from orpo_exp.models.spec import (
     QUERY_KEY_VALUE,
     ModelSpec,
@@ -10,10 +14,7 @@ from orpo_exp.models.spec import (
     only,
     unsupported,
 )
-from orpo_exp.ops.rope import make_rope
 
-ARCHITECTURE = "FalconForCausalLM"
-PREFIX = "transformer."
 _LAYER = "transformer.h.{}"
 
 
@@ -25,7 +26,7 @@ def weights(spec: ModelSpec) -> list[Weight]:
     return [
         *module_weights("transformer.word_embeddings", "tokens"),
         *module_weights(f"{_LAYER}.{norms[0]}", "blocks.attention_norm"),
-        *module_weights(fused, *QUERY_KEY_VALUE, groups=spec.key_heads),
+        *module_weights(fused, *QUERY_KEY_VALUE, groups=spec.num_kv_heads),
         *module_weights(f"{_LAYER}.self_attention.dense", "blocks.attention.out"),
         *module_weights(f"{_LAYER}.{norms[1]}", "blocks.mlp_norm"),
         *module_weights(f"{_LAYER}.mlp.dense_h_to_4h", "blocks.mlp.up"),
@@ -41,11 +42,11 @@ def translate(config: dict[str, Any]) -> ModelSpec:
     parallel, norms = config.get("parallel_attn", True), config.get("num_ln_in_parallel_attn")
     if config.get("new_decoder_architecture"):
         only(config, parallel_attn=True)
-        key_heads, norms = config.get("num_kv_heads") or heads, norms or 2
+        num_kv_heads, norms = config.get("num_kv_heads") or heads, norms or 2
     elif parallel and norms == 2:
         raise unsupported("num_ln_in_parallel_attn", norms)
     else:
-        key_heads = 1 if config.get("multi_query", True) else heads
+        num_kv_heads = 1 if config.get("multi_query", True) else heads
     bias, alibi = bool(config.get("bias")), bool(config.get("alibi"))
     rope, max_positions = make_rope(width // heads, config)
     return ModelSpec(
@@ -53,12 +54,13 @@ def translate(config: dict[str, Any]) -> ModelSpec:
         width=width,
         layers=config["num_hidden_layers"],
         heads=heads,
-        key_heads=key_heads,
+        num_kv_heads=num_kv_heads,
         head_size=width // heads,
         mlp_width=config.get("ffn_hidden_size") or 4 * width,
         max_positions=max_positions,
         activation=config.get("activation", "gelu"),
-        gated_mlp=False,
+        mixer=SelfAttention,
+        feed_forward=Mlp,
         rms_norm=False,
         norm_epsilon=config.get("layer_norm_epsilon", 1e-5),
         tied_head=config.get("tie_word_embeddings", True),
@@ -71,3 +73,8 @@ def translate(config: dict[str, Any]) -> ModelSpec:
         parallel=parallel,
         shared_norm=parallel and norms != 2,
     )
+
+
+FAMILY = Family(
+    architecture="FalconForCausalLM", translate=translate, weights=weights, prefix="transformer."
+)

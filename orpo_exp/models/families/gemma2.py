@@ -4,10 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from orpo_exp.models.families import llama
+from orpo_exp.models.family import Family
 from orpo_exp.models.spec import ModelSpec, Weight, module_weights, only
-
-ARCHITECTURE = "Gemma2ForCausalLM"
-PREFIX = llama.PREFIX
 
 _DEFAULTS = {
     "num_key_value_heads": 4,
@@ -42,3 +40,6 @@ def translate(config: dict[str, Any]) -> ModelSpec:
         attention_cap=config.get("attn_logit_softcapping", 50.0),
         logit_cap=config.get("final_logit_softcapping", 30.0),
     )
+
+
+FAMILY = Family(architecture="Gemma2ForCausalLM", translate=translate, weights=weights)

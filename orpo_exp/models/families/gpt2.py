@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from orpo_exp.models.blocks import SelfAttention
+from orpo_exp.models.family import Family
+from orpo_exp.models.layers import Mlp
 from orpo_exp.models.spec import QUERY_KEY_VALUE, ModelSpec, Weight, module_weights, only
-
-ARCHITECTURE = "GPT2LMHeadModel"
-PREFIX = "transformer."
 
 
 def weights(spec: ModelSpec) -> list[Weight]:
@@ -31,12 +31,13 @@ def translate(config: dict[str, Any]) -> ModelSpec:
         width=config["n_embd"],
         layers=config["n_layer"],
         heads=config["n_head"],
-        key_heads=config["n_head"],
+        num_kv_heads=config["n_head"],
         head_size=head_size,
         mlp_width=config.get("n_inner") or 4 * config["n_embd"],
         max_positions=config.get("n_positions", 1024),
         activation=config.get("activation_function", "gelu_new"),
-        gated_mlp=False,
+        mixer=SelfAttention,
+        feed_forward=Mlp,
         rms_norm=False,
         norm_epsilon=config.get("layer_norm_epsilon", 1e-5),
         tied_head=config.get("tie_word_embeddings", True),
@@ -47,3 +48,8 @@ def translate(config: dict[str, Any]) -> ModelSpec:
         learned_positions=True,
         scale_by_depth=config.get("scale_attn_by_inverse_layer_idx", False),
     )
+
+
+FAMILY = Family(
+    architecture="GPT2LMHeadModel", translate=translate, weights=weights, prefix="transformer."
+)

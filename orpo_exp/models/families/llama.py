@@ -3,11 +3,12 @@
 from collections.abc import Iterable
 from typing import Any
 
+from orpo_exp.kernels.rope import make_rope
+from orpo_exp.models.blocks import SelfAttention
+from orpo_exp.models.family import Family
+from orpo_exp.models.layers import GatedMlp
 from orpo_exp.models.spec import ModelSpec, Weight, module_weights, unsupported
-from orpo_exp.ops.rope import make_rope
 
-ARCHITECTURE = "LlamaForCausalLM"
-PREFIX = "model."
 LAYER = "model.layers.{}"
 
 
@@ -43,12 +44,13 @@ def translate(config: dict[str, Any], may_rotate_part: bool = False) -> ModelSpe
         width=config["hidden_size"],
         layers=config["num_hidden_layers"],
         heads=heads,
-        key_heads=config.get("num_key_value_heads") or heads,
+        num_kv_heads=config.get("num_key_value_heads") or heads,
         head_size=head_size,
         mlp_width=config["intermediate_size"],
         max_positions=max_positions,
         activation=config.get("hidden_act", "silu"),
-        gated_mlp=True,
+        mixer=SelfAttention,
+        feed_forward=GatedMlp,
         rms_norm=True,
         norm_epsilon=config.get("rms_norm_eps", 1e-6),
         tied_head=config.get("tie_word_embeddings", False),
@@ -68,3 +70,6 @@ def windows(config: dict[str, Any], slides: Iterable[bool]) -> tuple[int | None,
             raise unsupported("layer_types", kinds)
         slides = [kind == "sliding_attention" for kind in kinds]
     return tuple(config.get("sliding_window") if has_window else None for has_window in slides)
+
+
+FAMILY = Family(architecture="LlamaForCausalLM", translate=translate, weights=weights)

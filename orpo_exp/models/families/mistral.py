@@ -4,11 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from orpo_exp.models.families import llama
+from orpo_exp.models.family import Family
 from orpo_exp.models.spec import ModelSpec, only
-
-ARCHITECTURE = "MistralForCausalLM"
-PREFIX = llama.PREFIX
-weights = llama.weights
 
 _DEFAULTS = {"num_key_value_heads": 8, "max_position_embeddings": 131_072, "sliding_window": 4096}
 
@@ -18,3 +15,6 @@ def translate(config: dict[str, Any]) -> ModelSpec:
     only(config, attention_bias=False, mlp_bias=False)
     spec = llama.translate(config)
     return replace(spec, windows=llama.windows(config, [True] * spec.layers))
+
+
+FAMILY = Family(architecture="MistralForCausalLM", translate=translate, weights=llama.weights)

@@ -4,10 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from orpo_exp.models.families import llama
+from orpo_exp.models.family import Family
 from orpo_exp.models.spec import QUERY_KEY_VALUE, ModelSpec, Weight, module_weights, only
-
-ARCHITECTURE = "Phi3ForCausalLM"
-PREFIX = llama.PREFIX
 
 _DEFAULTS = {
     "rms_norm_eps": 1e-5,
@@ -29,3 +27,6 @@ def translate(config: dict[str, Any]) -> ModelSpec:
     only(config, attention_bias=False, mlp_bias=False, lm_head_bias=False)
     spec = llama.translate(config, may_rotate_part=True)
     return replace(spec, windows=(config.get("sliding_window"),) * spec.layers)
+
+
+FAMILY = Family(architecture="Phi3ForCausalLM", translate=translate, weights=weights)

@@ -4,11 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from orpo_exp.models.families import llama
+from orpo_exp.models.family import Family
 from orpo_exp.models.spec import ModelSpec, only
-
-ARCHITECTURE = "Qwen2ForCausalLM"
-PREFIX = llama.PREFIX
-weights = llama.weights
 
 _DEFAULTS = {"num_key_value_heads": 32, "max_position_embeddings": 32_768, "sliding_window": 4096}
 
@@ -24,3 +21,6 @@ def any_qwen(config: dict[str, Any]) -> ModelSpec:
         config["sliding_window"] = None
     spec, first = llama.translate(config), config.get("max_window_layers", 28)
     return replace(spec, windows=llama.windows(config, [n >= first for n in range(spec.layers)]))
+
+
+FAMILY = Family(architecture="Qwen2ForCausalLM", translate=translate, weights=llama.weights)

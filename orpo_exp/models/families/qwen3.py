@@ -4,10 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from orpo_exp.models.families import llama, qwen2
+from orpo_exp.models.family import Family
 from orpo_exp.models.spec import ModelSpec, Weight, module_weights
-
-ARCHITECTURE = "Qwen3ForCausalLM"
-PREFIX = llama.PREFIX
 
 
 def weights(spec: ModelSpec) -> list[Weight]:
@@ -20,3 +18,6 @@ def weights(spec: ModelSpec) -> list[Weight]:
 
 def translate(config: dict[str, Any]) -> ModelSpec:
     return replace(qwen2.any_qwen({"head_dim": 128} | config), head_norms=True)
+
+
+FAMILY = Family(architecture="Qwen3ForCausalLM", translate=translate, weights=weights)

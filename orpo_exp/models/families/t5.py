@@ -2,15 +2,16 @@
 
 from typing import Any
 
+from orpo_exp.models.blocks import SelfAttention
+from orpo_exp.models.family import Family
+from orpo_exp.models.layers import GatedMlp, Mlp
 from orpo_exp.models.spec import EncoderSpec, ModelSpec, Weight, only
 
-ARCHITECTURE = "T5ForConditionalGeneration"
-PREFIX = ""
 _ANY_LENGTH = 2**20  # Relative positions set no limit.
 
 
 def weights(spec: ModelSpec) -> list[Weight]:
-    cross = "decoder.block.{}.layer.1"
+    cross, up = "decoder.block.{}.layer.1", "wi_1" if spec.feed_forward is GatedMlp else "wi"
     names = {
         "shared": "tokens",
         "lm_head": "head",
@@ -33,13 +34,13 @@ def weights(spec: ModelSpec) -> list[Weight]:
             f"{own}.SelfAttention.o": f"{ours}blocks.attention.out",
             f"{mlp}.layer_norm": f"{ours}blocks.mlp_norm",
             f"{mlp}.DenseReluDense.wi_0": f"{ours}blocks.mlp.gate",
-            f"{mlp}.DenseReluDense.{'wi_1' if spec.gated_mlp else 'wi'}": f"{ours}blocks.mlp.up",
+            f"{mlp}.DenseReluDense.{up}": f"{ours}blocks.mlp.up",
             f"{mlp}.DenseReluDense.wo": f"{ours}blocks.mlp.down",
         }
     return [Weight(f"{theirs}.weight", (f"{ours}.weight",)) for theirs, ours in names.items()]
 
 
-def settle_head(config: dict[str, Any], has_own_head: bool) -> dict[str, Any]:
+def resolve_head(config: dict[str, Any], has_own_head: bool) -> dict[str, Any]:
     """transformers 5 saves every T5 as tied, and unties the head if it finds one that differs."""
     return config | {
         "scale_decoder_outputs": _scales_outputs(config),
@@ -55,18 +56,20 @@ def translate(config: dict[str, Any]) -> ModelSpec:
     only(config, is_encoder_decoder=True)
     projection = config.get("feed_forward_proj", "relu")
     activation = "gelu_new" if projection == "gated-gelu" else projection.removeprefix("gated-")
+    is_gated = config.get("is_gated_act", projection.startswith("gated-"))
     start_id = config.get("decoder_start_token_id")
     return ModelSpec(
         vocab_size=config["vocab_size"],
         width=config["d_model"],
         layers=config.get("num_decoder_layers") or config["num_layers"],
         heads=config["num_heads"],
-        key_heads=config["num_heads"],
+        num_kv_heads=config["num_heads"],
         head_size=config.get("d_kv", 64),
         mlp_width=config["d_ff"],
         max_positions=_ANY_LENGTH,
         activation=config.get("dense_act_fn", activation),
-        gated_mlp=config.get("is_gated_act", projection.startswith("gated-")),
+        mixer=SelfAttention,
+        feed_forward=GatedMlp if is_gated else Mlp,
         rms_norm=True,
         norm_epsilon=config.get("layer_norm_epsilon", 1e-6),
         tied_head=config.get("tie_word_embeddings", True),
@@ -79,3 +82,12 @@ def translate(config: dict[str, Any]) -> ModelSpec:
             max_distance=config.get("relative_attention_max_distance", 128),
         ),
     )
+
+
+FAMILY = Family(
+    architecture="T5ForConditionalGeneration",
+    translate=translate,
+    weights=weights,
+    prefix="",
+    resolve_head=resolve_head,
+)

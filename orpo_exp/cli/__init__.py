@@ -1,0 +1,1 @@
+"""The command line: arguments, Hydra's composition, help, and the sweeper."""

@@ -1,0 +1,113 @@
+"""Hydra's side of the config: overrides in, and a validated `Config` out."""
+
+import os
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from typing import Any
+
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.core.global_hydra import GlobalHydra
+from omegaconf import DictConfig, OmegaConf
+
+from orpo_exp import registry
+from orpo_exp.cli.explain import readable_errors
+from orpo_exp.cli.overrides import key_of, protect, quote
+from orpo_exp.config.settings import DEMO, Config
+from orpo_exp.config.validation import parse_config, unknown_key
+from orpo_exp.errors import OrpoError
+from orpo_exp.storage.paths import cache_folder, conf_folder
+
+HYDRA_VERSION = "1.3"
+
+
+def _required(*, _node_: Any) -> None:
+    """A preset's `???` would give way to the default that it is merged into."""
+    raise ValueError(f"<{_node_._get_full_key(None)} is required>")
+
+
+def _new_name() -> str:
+    return f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(2)}"
+
+
+OmegaConf.register_new_resolver("required", _required, replace=True)
+OmegaConf.register_new_resolver("cache_folder", lambda: str(cache_folder()), replace=True)
+OmegaConf.register_new_resolver("new_name", _new_name, replace=True, use_cache=True)
+
+
+@contextmanager
+def our_hydra() -> Iterator[Any]:
+    """Hydra, set up with our presets. The caller may be a Hydra program itself."""
+    outer = GlobalHydra.instance().hydra
+    GlobalHydra.instance().clear()
+    try:
+        with (
+            readable_errors(),
+            initialize_config_dir(str(conf_folder()), version_base=HYDRA_VERSION),
+        ):
+            yield GlobalHydra.instance().hydra
+    finally:
+        GlobalHydra.instance().hydra = outer
+
+
+def preview(overrides: Sequence[str], config_dir: str | None = None) -> DictConfig:
+    """What these overrides compose to, with Hydra's own keys."""
+    folders = [quote(f"file://{os.path.abspath(config_dir)}")] if config_dir else []
+    search = [f"hydra.searchpath=[{folder}]" for folder in folders]
+    with our_hydra():
+        return compose("config", [*overrides, *search], return_hydra_config=True)
+
+
+def with_tuning(overrides: Sequence[str], load: Callable[[list[str]], DictConfig]) -> list[str]:
+    """Adds `tuning=demo` if the data is the demo's. Hydra can't pick a preset by a key's value."""
+    composed = load(list(overrides))
+    path = OmegaConf.select(composed, "data.path", throw_on_resolution_failure=False)
+    is_chosen = composed.hydra.runtime.choices.get("tuning") or "tuning" in map(key_of, overrides)
+    return [*overrides, "tuning=demo"] if path == DEMO and not is_chosen else list(overrides)
+
+
+def refuse_sweep(hydra: DictConfig, remedy: str) -> None:
+    """A single job would ignore a sweep's values."""
+    if name := hydra.runtime.choices.get("sweep"):
+        raise OrpoError(f"sweep={name} describes several runs. {remedy}")
+    if hydra.sweeper.get("params") or hydra.sweeper.get("trials"):
+        raise OrpoError(f"hydra.sweeper describes several runs. {remedy}")
+
+
+def compose_config(overrides: Sequence[str]) -> Config:
+    """The config of one job, as the command line would build it."""
+    composed = preview(with_tuning([protect(override) for override in overrides], preview))
+    remedy = "Use orpo_exp.sweep for that."
+    refuse_sweep(composed.hydra, remedy)
+    launcher = composed.hydra.runtime.choices.get("hydra/launcher")
+    if launcher != "basic" or getattr(composed.hydra.mode, "name", None) == "MULTIRUN":
+        raise OrpoError(f"Hydra's launchers and its MULTIRUN mode are for sweeps. {remedy}")
+    with readable_errors():
+        return to_config(composed)
+
+
+def to_config(composed: DictConfig) -> Config:
+    ours = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
+    OmegaConf.copy_cache(composed, ours)
+    tree: Any = OmegaConf.to_container(ours, resolve=True, throw_on_missing=True)
+    config = parse_config(tree)
+    _check_names(config)
+    return config
+
+
+def _check_names(config: Config) -> None:
+    """Imports nothing. A user's function is checked against its signature when the job starts."""
+    names = {"loss.name": config.loss.name, "optim.name": config.optim.name}
+    for key, name in (names | {"tracker.kind": config.tracker.kind}).items():
+        registry.check_name(key, name)
+    for name in config.train.callbacks:
+        registry.check_name("train.callbacks", name)
+    if registry.is_built_in("optim.name", config.optim.name):
+        for option in config.optim.options:
+            raise unknown_key(f"optim.{option}")
+    if registry.is_built_in("loss.name", config.loss.name):
+        preset = yaml.safe_load((conf_folder() / "loss" / f"{config.loss.name}.yaml").read_bytes())
+        for option in config.loss.options.keys() - preset.keys():
+            raise unknown_key(f"loss.{option}", [f"loss.{key}" for key in preset if key != "name"])

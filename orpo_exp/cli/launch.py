@@ -1,0 +1,86 @@
+"""Hands a command line to Hydra, which calls back with the config of the job or of each trial."""
+
+import os
+import shlex
+import signal
+import sys
+from contextlib import suppress
+from functools import partial
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+from orpo_exp.cli import sweep
+from orpo_exp.cli.arguments import Arguments, parse_arguments
+from orpo_exp.cli.compose import HYDRA_VERSION, preview, refuse_sweep, to_config, with_tuning
+from orpo_exp.cli.experiment import FILE_OVERRIDE, store_experiment
+from orpo_exp.cli.outcome import Outcome, quieten_libraries, reporting_errors
+from orpo_exp.cli.sweep.trial import TrialRunner
+from orpo_exp.errors import OrpoError
+from orpo_exp.storage.paths import conf_folder
+from orpo_exp.tasks.dispatch import run_job
+from orpo_exp.tasks.job import Job
+
+
+class _Task(TrialRunner):
+    """Hydra's task function. Only the composed config tells whether it is a sweep."""
+
+    def __call__(self, composed: DictConfig) -> Outcome:
+        quieten_libraries()  # A launcher may have started a new process.
+        if HydraConfig.get().mode == RunMode.MULTIRUN:
+            return super().__call__(composed)
+        refuse_sweep(HydraConfig.get(), "Add -m to run them.")  # type: ignore[arg-type]
+        run_job(Job(to_config(composed), f"{self.again} run_dir={{run_dir}}"))
+        return Outcome(0)
+
+
+def launch(arguments: Arguments) -> int:
+    """The exit status."""
+    quieten_libraries()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves its errors to us.
+    sweep.register()
+    return reporting_errors(partial(_run_hydra, arguments)).exit_status
+
+
+def _run_hydra(arguments: Arguments) -> None:
+    overrides, config_dir = list(arguments.overrides), arguments.config_dir
+    if "--shell-completion" in arguments.flags:
+        sys.argv[0], config_dir = "orpo-exp", _prepare_completion() or config_dir
+    elif "--hydra-help" not in arguments.flags:
+        if arguments.file:
+            if store_experiment(arguments.file, overrides):  # Its presets may lie beside it.
+                config_dir = config_dir or os.path.dirname(os.path.abspath(arguments.file))
+            overrides.append(FILE_OVERRIDE)
+        if not _is_sweep(arguments, overrides, config_dir):  # A sweep does this for each trial.
+            overrides = with_tuning(overrides, partial(preview, config_dir=config_dir))
+    folder = [f"--config-dir={config_dir}"] if config_dir else []
+    sys.argv[1:] = [*overrides, *folder, *arguments.flags]
+    hydra.main(str(conf_folder()), "config", version_base=HYDRA_VERSION)(_Task(arguments))()
+
+
+def _is_sweep(arguments: Arguments, overrides: list[str], config_dir: str | None) -> bool:
+    if arguments.is_sweep:
+        return not any(flag.startswith("--cfg") for flag in arguments.flags)
+    # A file or a preset may set the mode. Several values then need no -m.
+    single = [override for override in overrides if "," not in override]
+    with suppress(OrpoError):
+        return preview(single, config_dir).hydra.mode == RunMode.MULTIRUN
+    return False
+
+
+def _prepare_completion() -> str | None:
+    """Hydra completes a line of overrides alone. Gives the line's folder of presets."""
+    line = os.environ.get("COMP_LINE", "")
+    *done, partial_word = [*line.split()[1:], *[""] * (line[-1:] in ("", " "))] or [""]
+    try:
+        typed = parse_arguments(done[2:] if done[:2] == ["-m", "orpo_exp"] else done)
+    except OrpoError:
+        typed = Arguments()
+    words = [word for word in typed.overrides if "=" in word and shlex.quote(word) == word]
+    os.environ["COMP_LINE"] = " ".join(
+        ["orpo-exp", *["-m"] * typed.is_sweep, *words, partial_word.lstrip("-")]
+    )
+    return typed.config_dir

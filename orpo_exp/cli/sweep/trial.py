@@ -1,0 +1,53 @@
+"""Runs one trial of a sweep, in whichever process the launcher chose."""
+
+import shlex
+from dataclasses import dataclass, field
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig
+
+from orpo_exp.cli.arguments import Arguments
+from orpo_exp.cli.compose import to_config
+from orpo_exp.cli.outcome import Outcome, reporting_errors
+from orpo_exp.console import say
+from orpo_exp.errors import EXIT_INTERRUPTED, OrpoError
+from orpo_exp.parallel import stopping
+from orpo_exp.parallel.allocator import release_memory
+from orpo_exp.reporting.trackers import Trial
+from orpo_exp.storage.paths import as_path
+from orpo_exp.tasks.dispatch import run_job
+from orpo_exp.tasks.job import Job, Shared
+
+
+@dataclass
+class TrialRunner:
+    """A sweep's task function. It owns what the trials share, such as their compiled programs."""
+
+    arguments: Arguments | None  # None for a sweep that Python started.
+    data: Any = None  # As in `Job`.
+    eval_data: Any = None
+    shared: Shared = field(default_factory=Shared)
+
+    @property
+    def again(self) -> str:
+        """What resumes the job, if a `run_dir` follows it."""
+        return self.arguments.again() if self.arguments else "the same call, with"
+
+    def __call__(self, composed: DictConfig) -> Outcome:
+        """Errors stop here, so that a failed trial frees its model and the sweep goes on."""
+        if "trial" not in HydraConfig.get().sweeper:
+            raise OrpoError(
+                "Other sweepers can't name or resume trials. Leave hydra/sweeper as it is."
+            )
+        trial, folder = Trial(**HydraConfig.get().sweeper.trial), as_path(composed.run_dir)
+        if stopping.is_asked():
+            return Outcome(EXIT_INTERRUPTED)
+        say(f"\n== {folder.name} ({trial.place}): {trial.label}")
+        resume = f"{self.again} run_dir={shlex.quote(str(folder.parent))}"
+        rest = (resume, trial, self.data, self.eval_data, self.shared)
+        outcome = reporting_errors(lambda: run_job(Job(to_config(composed), *rest)))
+        if outcome.exit_status == EXIT_INTERRUPTED:
+            stopping.requested.set()
+        release_memory()
+        return outcome

@@ -1,0 +1,1 @@
+"""What a model makes of held-out data: scores, labels and sample answers."""

@@ -1,0 +1,164 @@
+"""Target log-probabilities in memory that doesn't grow with tokens times vocabulary.
+
+Positions that have a target are moved to the front of their row. A loop then takes one chunk of
+them at a time and stops after the last, forward and backward. An inner loop takes one block of
+the vocabulary at a time.
+
+Shapes: r rows, n chunks, t tokens in a chunk over all rows, e model width, v vocabulary entries.
+"""
+
+import math
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from orpo_exp.kernels.mask import SoftCap
+from orpo_exp.kernels.matmul import matmul
+from orpo_exp.parallel.mesh import constrain, platform
+from orpo_exp.types import Array
+
+# A CPU keeps logits of up to this size for the gradient, because it is slow to compute them again.
+_KEPT_BYTES = 200 * 2**20
+
+
+def tile_shape(vocab_size: int) -> tuple[int, int]:
+    """The most tokens and vocabulary entries at once. A CPU wants the logits in its cache."""
+    return (512, min(2048, vocab_size)) if platform() == "cpu" else (512, vocab_size)
+
+
+def target_logprobs(
+    hidden: jax.Array, head: jax.Array, targets: Array, wanted: Array, cap: float | None = None
+) -> tuple[jax.Array, jax.Array]:
+    """Each target's log-probability, and 1 where it was the first guess. Both are 0 if not wanted.
+
+    `hidden` is [r, length, e] and `head` [v, e]. The rest, and both results, are [r, length].
+    """
+    rows, length = targets.shape
+    chunks = -(-length // tile_shape(len(head))[0])
+    chunk = -(-length // chunks)
+    order = jnp.argsort(~wanted, axis=1)
+
+    def to_chunks(x: Array) -> jax.Array:
+        moved = jax.vmap(lambda row, index: row[index])(x, order)
+        spare = [(0, 0), (0, chunks * chunk - length)] + [(0, 0)] * (x.ndim - 2)
+        moved = jnp.pad(moved, spare).reshape(rows, chunks, chunk, *x.shape[2:])
+        return moved.swapaxes(0, 1).reshape(chunks, rows * chunk, *x.shape[2:])
+
+    def from_chunks(x: jax.Array) -> jax.Array:
+        flat = x.reshape(chunks, rows, chunk).swapaxes(0, 1).reshape(rows, -1)
+        return jnp.where(wanted, jnp.take_along_axis(flat, jnp.argsort(order), axis=1), 0)
+
+    used = -(-jnp.sum(wanted, axis=1).max() // chunk)
+    head = constrain(head, "vocab", None)  # Gathered once, before the loops rather than in them.
+    logprobs, first_guess = _reduce(cap, to_chunks(hidden), head, to_chunks(targets), used)
+    return from_chunks(logprobs), jax.lax.stop_gradient(from_chunks(first_guess))
+
+
+class _Block:
+    """One block of the vocabulary."""
+
+    def __init__(self, number: jax.Array, head: jax.Array) -> None:
+        self.size = tile_shape(len(head))[1]
+        # The last block moves back to fit, and hides the entries that it would repeat.
+        self.start = jnp.minimum(number * self.size, len(head) - self.size)
+        entries = self.start + jnp.arange(self.size)
+        self.entries = jnp.where(entries >= number * self.size, entries, -1)  # [v]
+        self.weights = jax.lax.dynamic_slice_in_dim(head, self.start, self.size)  # [v, e]
+
+    def logits(self, hidden: jax.Array, cap: float | None) -> jax.Array:
+        """[t, v]"""
+        logits = constrain(matmul("te,ve->tv", hidden, self.weights), "rows", "vocab")
+        return jnp.where(self.entries >= 0, SoftCap(cap)(logits) if cap else logits, -jnp.inf)
+
+    @staticmethod
+    def count(head: jax.Array) -> int:
+        return -(-len(head) // tile_shape(len(head))[1])
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _reduce(cap: float | None, *inputs: jax.Array) -> tuple[jax.Array, jax.Array]:
+    (logprobs, first_guess, _), _ = _run(cap, None, *inputs)
+    return logprobs, first_guess
+
+
+def _forward(cap: float | None, *primals: Any) -> tuple[tuple[jax.Array, jax.Array], tuple]:
+    _, head, targets, _ = inputs = [primal.value for primal in primals]
+    shape = (len(targets), _Block.count(head), targets.shape[1], tile_shape(len(head))[1])
+    is_small = platform() == "cpu" and 4 * math.prod(shape) <= _KEPT_BYTES
+    kept = jnp.zeros(shape, jnp.float32) if is_small else None
+    (logprobs, first_guess, log_total), kept = _run(cap, kept, *inputs)
+    head_trains = () if primals[1].perturbed else None  # A residual can't be a Python flag.
+    return (logprobs, first_guess), (*inputs, log_total, kept, head_trains)
+
+
+def _run(
+    cap: float | None,
+    kept: jax.Array | None,
+    hidden: jax.Array,
+    head: jax.Array,
+    targets: jax.Array,
+    used: jax.Array,
+) -> tuple[jax.Array, jax.Array | None]:
+    """[3, n, t]: the log-probability, 1 for a first guess, and the log of the softmax's sum. Also
+    fills `kept`, [n, blocks, t, v], with the logits."""
+
+    def reduce_chunk(i: jax.Array, done: tuple) -> tuple:
+        results, kept = done
+        chunk = hidden[i]
+
+        def add_block(number: jax.Array, running: tuple) -> tuple:
+            peak, total, target, kept = running  # But for `kept`, each is [t].
+            block = _Block(number, head)
+            logits = block.logits(chunk, cap)
+            new_peak = jnp.maximum(peak, logits.max(axis=1))
+            added = jnp.exp(logits - new_peak[:, None]).sum(axis=1)
+            place = jnp.clip(targets[i] - block.start, 0, block.size - 1)
+            found = jnp.take_along_axis(logits, place[:, None], axis=1)[:, 0]
+            target = jnp.where(block.entries[place] == targets[i], found, target)
+            if kept is not None:
+                kept = jax.lax.dynamic_update_slice(kept, logits[None, None], (i, number, 0, 0))
+            return new_peak, total * jnp.exp(peak - new_peak) + added, target, kept
+
+        zeros = jnp.zeros(len(chunk), jnp.float32)
+        start = (zeros - jnp.inf, zeros, zeros, kept)
+        peak, total, target, kept = jax.lax.fori_loop(0, _Block.count(head), add_block, start)
+        found = [target - peak - jnp.log(total), target == peak, peak + jnp.log(total)]
+        return results.at[:, i].set(jnp.stack(found)), kept
+
+    empty = jnp.zeros((3, *targets.shape), jnp.float32)
+    return jax.lax.fori_loop(0, used, reduce_chunk, (empty, kept))
+
+
+def _backward(cap: float | None, saved: tuple, cotangents: tuple) -> tuple:
+    hidden, head, targets, used, log_total, kept, head_trains = saved
+    d_logprobs, _ = cotangents
+
+    def add_chunk(i: jax.Array, sums: tuple) -> tuple:
+        d_hidden, d_head = sums
+        chunk = hidden[i]
+
+        def add_block(number: jax.Array, running: tuple) -> tuple:
+            d_chunk, d_head = running
+            block = _Block(number, head)
+            logits = block.logits(chunk, cap) if kept is None else kept[i, number]
+            is_target = block.entries == targets[i][:, None]
+            surprise = is_target - jnp.exp(logits - log_total[i][:, None])
+            slope = jnp.maximum(1 - jnp.square(logits / cap), 0) if cap else 1
+            d_logits = (d_logprobs[i][:, None] * surprise * slope).astype(chunk.dtype)
+            if d_head is not None:
+                d_weights = jax.lax.dynamic_slice_in_dim(d_head, block.start, block.size)
+                d_weights += matmul("tv,te->ve", d_logits, chunk)
+                d_head = jax.lax.dynamic_update_slice_in_dim(d_head, d_weights, block.start, 0)
+            return d_chunk + matmul("tv,ve->te", d_logits, block.weights), d_head
+
+        start = (jnp.zeros(chunk.shape, jnp.float32), d_head)
+        d_chunk, d_head = jax.lax.fori_loop(0, _Block.count(head), add_block, start)
+        return d_hidden.at[i].set(d_chunk.astype(hidden.dtype)), d_head
+
+    start = (jnp.zeros_like(hidden), None if head_trains is None else jnp.zeros_like(head))
+    return *jax.lax.fori_loop(0, used, add_chunk, start), None, None
+
+
+_reduce.defvjp(_forward, _backward, symbolic_zeros=True)

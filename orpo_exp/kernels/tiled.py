@@ -1,0 +1,162 @@
+"""Attention tile by tile, skipping the tiles that the mask empties.
+
+The softmax is accumulated online and recomputed for the gradient, so memory is linear in the
+row's length. Loops whose length depends on the data have no automatic gradient, hence `custom_vjp`.
+
+Shapes: n tiles along a row, r rows, h key heads, t tokens in a tile, d head size, and
+q = the tile's queries times the query heads that share a key head.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from orpo_exp.kernels.mask import Adjust, Mask
+from orpo_exp.kernels.matmul import matmul
+from orpo_exp.parallel.mesh import platform
+from orpo_exp.types import Array
+
+ATTENTION_RESULT = "attention_result"  # For rematerialisation policies.
+_HIDDEN = -1e30  # Finite, so that a tile in which a query sees nothing gives no NaN.
+
+
+def tile_size() -> int:
+    """Small tiles stay in a CPU's cache; an accelerator needs large ones to keep busy."""
+    return 64 if platform() == "cpu" else 512
+
+
+class Tiles(NamedTuple):
+    mask: Mask  # Its arrays are [n, r, t].
+    key_tiles: jax.Array  # [n, n], for each tile of queries, the key tiles that matter first
+    counts: jax.Array  # [n], how many of them matter
+
+    def at(self, i: jax.Array, j: jax.Array) -> Mask:
+        first, until, queries, keys, window = self.mask
+        return Mask(first[j], until[j], queries[i], keys[j], window)
+
+
+def plan_tiles(mask: Mask) -> Tiles:
+    first, until, queries, keys = (_cut(x) for x in mask[:4])
+    size = queries.shape[-1]
+    start = jnp.arange(len(queries))[:, None, None, None] * size
+    matters = (first < until) & (first < start + size) & (start < until)  # [n, n, r, t]
+    if mask.window is not None:
+        matters &= queries.min(axis=-1, keepdims=True)[:, None] - keys < mask.window
+    matters = matters.any(axis=(2, 3))
+    tiled = Mask(first, until, queries, keys, mask.window)
+    return Tiles(tiled, jnp.argsort(~matters, axis=1), matters.sum(axis=1))
+
+
+def _cut(x: Array) -> jax.Array:
+    """[r, length, ...] to [n, r, t, ...]. No query sees the keys that fill the last tile."""
+    rows, length, *rest = x.shape
+    tile = min(tile_size(), length)
+    x = jnp.pad(x, [(0, 0), (0, -length % tile)] + [(0, 0)] * len(rest))
+    return x.reshape(rows, -1, tile, *rest).swapaxes(0, 1)
+
+
+def tiled_attention(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    mask: Mask,
+    table: jax.Array | None,
+    adjust: Adjust | None,
+) -> jax.Array:
+    rows, length, heads, size = query.shape
+    num_kv_heads = key.shape[2]
+
+    def to_tiles(x: jax.Array) -> jax.Array:
+        x = _cut(x).swapaxes(2, 3)
+        return x.reshape(len(x), rows, num_kv_heads, -1, size)
+
+    out = _attend(adjust, to_tiles(query), to_tiles(key), to_tiles(value), table, plan_tiles(mask))
+    out = out.reshape(len(out), rows, heads, -1, size).transpose(1, 0, 3, 2, 4)
+    return out.reshape(rows, -1, heads, size)[:, :length]
+
+
+def _scores(
+    adjust: Adjust | None, mask: Mask, i: jax.Array, products: jax.Array, table: jax.Array
+) -> jax.Array:
+    """[r, h, q, t], from the products of tile i's queries with one tile of keys."""
+    queries = mask.query_positions.shape[1]
+    scores = products.reshape(len(products), -1, queries, products.shape[-1])
+    if adjust is not None:
+        scores = adjust(scores, table, mask)
+    return jnp.where(mask.visible(i * queries)[:, None], scores, _HIDDEN).reshape(products.shape)
+
+
+def _forward(
+    adjust: Adjust | None,
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    table: jax.Array,
+    tiles: Tiles,
+) -> tuple[jax.Array, tuple]:
+    def query_tile(i: jax.Array) -> tuple[jax.Array, jax.Array]:
+        queries = query[i]
+
+        def add_key_tile(turn: jax.Array, running: tuple) -> tuple:
+            peak, total, out = running
+            j = tiles.key_tiles[i, turn]
+            products = matmul("rhqd,rhtd->rhqt", queries, key[j])
+            scores = _scores(adjust, tiles.at(i, j), i, products, table)
+            new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
+            weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+            mixed = matmul("rhqt,rhtd->rhqd", weights.astype(value.dtype), value[j])
+            return new_peak, total * fade + weights.sum(axis=-1, keepdims=True), out * fade + mixed
+
+        zeros = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
+        start = (zeros + _HIDDEN, zeros, jnp.zeros(queries.shape, jnp.float32))
+        peak, total, out = jax.lax.fori_loop(0, tiles.counts[i], add_key_tile, start)
+        total = jnp.maximum(total, 1)  # It is less only for filler that sees no key.
+        return (out / total).astype(query.dtype), peak + jnp.log(total)
+
+    results = jax.lax.map(query_tile, jnp.arange(len(query)))
+    out, log_total = checkpoint_name(results, ATTENTION_RESULT)
+    return out, (query, key, value, table, tiles, out, log_total)
+
+
+def _backward(adjust: Adjust | None, saved: tuple, d_out: jax.Array) -> tuple:
+    query, key, value, table, tiles, out, log_total = saved
+
+    def query_tile(sums: tuple, i: jax.Array) -> tuple[tuple, jax.Array]:
+        queries, d_outs = query[i], d_out[i]
+        overlap = (d_outs.astype(jnp.float32) * out[i]).sum(axis=-1, keepdims=True)
+        # XLA on a CPU has no fast kernel that sums over its left factor's rows.
+        queries_t, d_outs_t = queries.mT, d_outs.mT
+
+        def add_key_tile(turn: jax.Array, running: tuple) -> tuple:
+            d_queries, d_key, d_value, d_table = running
+            j = tiles.key_tiles[i, turn]
+            products = matmul("rhqd,rhtd->rhqt", queries, key[j])
+            scores, pull = jax.vjp(partial(_scores, adjust, tiles.at(i, j), i), products, table)
+            weights = jnp.exp(scores - log_total[i])
+            d_weights = matmul("rhqd,rhtd->rhqt", d_outs, value[j])
+            d_products, d_entries = pull(weights * (d_weights - overlap))
+            d_products = d_products.astype(query.dtype)
+            d_keys = matmul("rhdq,rhqt->rhdt", queries_t, d_products)
+            d_values = matmul("rhdq,rhqt->rhdt", d_outs_t, weights)
+            return (
+                d_queries + matmul("rhqt,rhtd->rhqd", d_products, key[j]),
+                jax.lax.dynamic_update_index_in_dim(d_key, d_key[j] + d_keys, j, 0),
+                jax.lax.dynamic_update_index_in_dim(d_value, d_value[j] + d_values, j, 0),
+                jax.tree.map(jnp.add, d_table, d_entries),
+            )
+
+        start = (jnp.zeros(queries.shape, jnp.float32), *sums)
+        d_queries, *rest = jax.lax.fori_loop(0, tiles.counts[i], add_key_tile, start)
+        return tuple(rest), d_queries.astype(query.dtype)
+
+    zeros = jnp.zeros(key.mT.shape, jnp.float32)
+    start = (zeros, zeros, jax.tree.map(jnp.zeros_like, table))
+    (d_key, d_value, d_table), d_query = jax.lax.scan(query_tile, start, jnp.arange(len(query)))
+    return d_query, d_key.mT.astype(key.dtype), d_value.mT.astype(value.dtype), d_table, None
+
+
+_attend = jax.custom_vjp(lambda *inputs: _forward(*inputs)[0], nondiff_argnums=(0,))
+_attend.defvjp(_forward, _backward)

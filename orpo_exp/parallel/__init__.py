@@ -1,0 +1,1 @@
+"""Devices and processes: the mesh, hosts that agree, signals, and compiled programs."""

@@ -1,0 +1,180 @@
+"""Several processes that run one command: joining, comparing notes, and failing together.
+
+Hosts talk through JAX's coordinator, not through their devices, so that they still can when one of
+them has failed. With one host every function here is trivial, and nothing is probed.
+"""
+
+import json
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from orpo_exp import console
+from orpo_exp.errors import Interrupted, OrpoError, explain, first_line
+from orpo_exp.parallel import jax_internals
+
+T = TypeVar("T")
+
+_HEARTBEAT_SECONDS = 40  # How long a killed host goes unnoticed.
+_PATIENCE_SECONDS = 40  # How long a failed host waits for the others to hear of it.
+_FOR_EVER_MS = 7 * 24 * 3600 * 1000  # Heartbeats, not this, catch a host that is gone.
+_turn = 0
+
+
+def count() -> int:
+    return jax_internals.process_place()[1]
+
+
+def index() -> int:
+    return jax_internals.process_place()[0]
+
+
+def is_main() -> bool:
+    return index() == 0
+
+
+def join(
+    coordinator: str | None, num_processes: int | None, process_id: int | None, needs_devices: bool
+) -> None:
+    """Call it before JAX first looks at its devices. Later calls change nothing."""
+    import jax
+
+    how = None
+    if not jax.distributed.is_initialized():
+        how = _way_to_join(coordinator, num_processes, process_id, needs_devices)
+    if how is not None:
+        jax.config.update("jax_enable_preemption_service", False)  # It would take over SIGTERM.
+        try:
+            jax.distributed.initialize(
+                **how, heartbeat_timeout_seconds=_HEARTBEAT_SECONDS, shutdown_timeout_seconds=60
+            )
+        except (RuntimeError, ValueError) as error:
+            if not how and isinstance(error, ValueError):  # A TPU outside any slice, as in Colab.
+                return
+            raise OrpoError(
+                f"Can't join the other hosts: {first_line(error)}. Run the same command on each, "
+                "and check distributed.coordinator, .num_processes and .process_id."
+            ) from error
+    if count() > 1:
+        # Programs would record who called them, which differs between hosts. XLA on a CPU can then
+        # order their collectives differently, and they wait for each other for ever.
+        jax.config.update("jax_traceback_in_locations_limit", 0)
+    console.set_quiet(not is_main())
+
+
+def _way_to_join(
+    address: str | None, num_processes: int | None, process_id: int | None, needs_devices: bool
+) -> dict[str, Any] | None:
+    if num_processes == 1:
+        return None
+    if address is not None:
+        is_loopback = address.startswith(("localhost:", "127.", "[::1]:"))
+        return {
+            "coordinator_address": address,
+            "num_processes": num_processes,
+            "process_id": process_id,
+            "cluster_detection_method": "deactivate",
+            "coordinator_bind_address": address if is_loopback else None,
+        }
+    # srun names its nodes. An sbatch script alone has the count, but is one process.
+    if "SLURM_STEP_NODELIST" in os.environ and int(os.environ.get("SLURM_NTASKS") or 1) > 1:
+        return {"cluster_detection_method": "slurm"}
+    if not needs_devices or os.environ.get("JAX_PLATFORMS") == "cpu":
+        return None
+    return {} if jax_internals.has_unopened_tpu() else None
+
+
+def barrier(name: str) -> None:
+    """Wait until every host is here. If one has failed instead, its error is raised here."""
+    gather(name, None)
+
+
+def gather(name: str, value: Any) -> list[Any]:
+    """A barrier that also gives every host's JSON value, in order."""
+    if count() == 1:
+        return [value]
+    notes = _exchange({"barrier": name, "value": value})
+    for place, note in enumerate(notes):
+        if "error" in note:
+            message = f"Process {place}: {note['error']}"
+            raise _shared(Interrupted(message) if note["resumable"] else OrpoError(message))
+    if len({note["barrier"] for note in notes}) > 1:
+        places = ", ".join(f"process {n} at '{note['barrier']}'" for n, note in enumerate(notes))
+        raise _shared(OrpoError(f"The hosts are out of step: {places}. Give all the same release."))
+    return [note["value"] for note in notes]
+
+
+def on_main(name: str, action: Callable[[], T]) -> T:
+    """Process 0 acts, and all get its result."""
+    return gather(name, action() if is_main() else None)[0]
+
+
+def require_same(name: str, facts: Mapping[str, Any]) -> None:
+    first, *others = gather(name, dict(facts))
+    for place, theirs in enumerate(others, 1):
+        if differing := [key for key in first | theirs if first.get(key) != theirs.get(key)]:
+            raise OrpoError(
+                f"Process {place} differs from process 0 in {'; '.join(differing)}. "
+                "Give every host the same command, release, data and model."
+            )
+
+
+@contextmanager
+def together(name: str) -> Iterator[None]:
+    """All hosts leave this block the same way: an error on one is raised on every one.
+
+    Hosts that are stuck in a device collective can't be told. Then this one ends itself, and its
+    missing heartbeat ends them.
+    """
+    try:
+        yield
+        barrier(name)
+    except BaseException as error:
+        if count() > 1 and not getattr(error, "is_shared", False):
+            resumable = isinstance(error, Interrupted | KeyboardInterrupt)
+            with deadline(error):
+                _exchange({"error": explain(error) or repr(error), "resumable": resumable})
+            _shared(error)
+        raise
+
+
+@contextmanager
+def deadline(error: BaseException) -> Iterator[None]:
+    """After `error`, wait only so long for the other hosts before ending the process."""
+    if count() == 1:
+        yield
+        return
+    import jax
+
+    def give_up() -> None:
+        print(f"Error: {explain(error) or repr(error)}", file=sys.stderr, flush=True)
+        os._exit(1)
+
+    timer = threading.Timer(_PATIENCE_SECONDS, give_up)
+    timer.start()
+    try:
+        yield
+    except jax.errors.JaxRuntimeError:  # The coordinator is gone, or knows that a host is.
+        give_up()
+    finally:
+        timer.cancel()
+
+
+def _shared(error: BaseException) -> BaseException:
+    error.is_shared = True  # type: ignore[attr-defined]
+    return error
+
+
+def _exchange(note: dict[str, Any]) -> list[dict[str, Any]]:
+    global _turn
+    _turn += 1
+    client = jax_internals.coordinator_client()
+    folder = f"orpo_exp/{_turn}/"
+    client.key_value_set(f"{folder}{index():06}", json.dumps(note))
+    client.wait_at_barrier("orpo_exp", _FOR_EVER_MS)
+    if is_main():  # Whoever passed the barrier has read the turn before.
+        client.key_value_delete(f"orpo_exp/{_turn - 1}/")
+    return [json.loads(text) for _, text in sorted(client.key_value_dir_get(folder))]

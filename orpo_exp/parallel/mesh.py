@@ -1,0 +1,110 @@
+"""The device mesh, and the one table from logical axes to mesh axes."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import mesh_utils
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+from orpo_exp.errors import OrpoError
+
+RULES: dict[str, tuple[str, ...]] = {
+    "rows": ("data", "fsdp"),
+    "embed": ("fsdp",),
+    "heads": ("tensor",),
+    "mlp": ("tensor",),
+    "vocab": ("tensor",),
+}
+
+# Compiler options for a pass over a whole tree. A CPU would otherwise copy every leaf at once.
+LEAF_BY_LEAF = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+
+Axes = Sequence[str | None]
+
+
+def make_mesh(
+    data: int = 1, fsdp: int = -1, tensor: int = 1, over: Sequence[Any] | None = None
+) -> Mesh:
+    """A mesh `over` some devices, or all. An axis of size -1 takes the devices that are left."""
+    over = over or jax.devices()
+    asked = {"data": data, "fsdp": fsdp, "tensor": tensor}
+    devices = len(over)
+    fixed = math.prod(size for size in asked.values() if size != -1)
+    shape = [devices // fixed if size == -1 else size for size in asked.values()]
+    if math.prod(shape) != devices:
+        sizes = " ".join(f"mesh.{axis}={size}" for axis, size in asked.items())
+        raise OrpoError(
+            f"{sizes} does not fit the {devices} device(s). "
+            f"Make the sizes multiply to {devices}, or use mesh=auto."
+        )
+    return Mesh(_arrange(shape, over), tuple(asked))
+
+
+def _arrange(shape: list[int], devices: Sequence[Any]) -> np.ndarray:
+    """Links between slices are slow, so `data` crosses them first, then `fsdp`, never `tensor`."""
+    slices = len({getattr(device, "slice_index", 0) for device in devices})
+    if slices == 1 or devices[0].platform != "tpu":
+        return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    between = [math.gcd(shape[0], slices), slices // math.gcd(shape[0], slices), 1]
+    if shape[1] % between[1]:
+        raise OrpoError(
+            f"mesh.tensor={shape[2]} would span the {slices} slices. "
+            f"Make mesh.data times mesh.fsdp a multiple of {slices}."
+        )
+    within = [size // ways for size, ways in zip(shape, between, strict=True)]
+    return mesh_utils.create_hybrid_device_mesh(
+        within, between, devices, allow_split_physical_axes=True
+    )
+
+
+def platform() -> str:
+    """What the code being traced will run on. In a plan, that is not this machine."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return "tpu" if device and device.device_kind.startswith("TPU") else jax.default_backend()
+
+
+def row_count(mesh: Mesh) -> int:
+    """How many devices work on different rows."""
+    return math.prod(mesh.shape[axis] for axis in RULES["rows"])
+
+
+def partition(mesh: Mesh | AbstractMesh, axes: Axes, shape: Sequence[int]) -> PartitionSpec:
+    """A dimension that its mesh axes don't divide stays whole, so any model fits any mesh."""
+    spec = []
+    for axis, size in zip(axes, shape, strict=True):
+        names = tuple(name for name in RULES.get(axis or "", ()) if name in mesh.shape)
+        ways = math.prod(mesh.shape[name] for name in names)
+        spec.append(names if ways > 1 and size % ways == 0 else None)
+    return PartitionSpec(*spec)
+
+
+def sharding(mesh: Mesh, axes: Axes = (), shape: Sequence[int] = ()) -> NamedSharding:
+    """With no axes, a copy on every device."""
+    return NamedSharding(mesh, partition(mesh, axes, shape))
+
+
+def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
+    """Pin an activation's layout under `jax.set_mesh`. Without a mesh it does nothing."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty:
+        return x
+    return jax.lax.with_sharding_constraint(x, partition(mesh, axes, x.shape))
+
+
+def shardings_of(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.sharding, tree)
+
+
+def place(values: np.ndarray, where: NamedSharding) -> jax.Array:
+    """Each host reads only its own devices' parts of `values`, and talks to no other."""
+    return jax.make_array_from_callback(values.shape, where, values.__getitem__)
+
+
+def local_rows(mesh: Mesh) -> frozenset[int]:
+    """The rows of a microbatch that this host's devices work on."""
+    by_row = mesh.devices.reshape(row_count(mesh), -1)
+    here = jax.process_index()
+    return frozenset(n for n, row in enumerate(by_row) if any(d.process_index == here for d in row))

@@ -1,0 +1,158 @@
+"""From a name in the config to code. Ours and users' are found, and called, in the same way."""
+
+import importlib
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from importlib.metadata import entry_points
+from types import ModuleType
+from typing import Any
+
+from orpo_exp.errors import (
+    Interrupted,
+    OrpoError,
+    SkipRow,
+    StopTraining,
+    UserCodeError,
+    did_you_mean,
+    first_line,
+    is_out_of_memory,
+)
+
+ENTRY_POINTS = "orpo_exp.plugins"
+# A built-in name is short for a dotted one.
+BUILT_IN: dict[str, dict[str, str]] = {
+    "loss.name": {
+        name: f"orpo_exp.losses.{name}.loss"
+        for name in ("orpo", "sft", "dpo", "ipo", "simpo", "cpo")
+    },
+    "optim.name": {
+        "adamw": "orpo_exp.training.optimizers.adamw",
+        "adafactor": "orpo_exp.training.optimizers.adafactor",
+        "lion": "optax.lion",
+    },
+    "tracker.kind": {
+        "wandb": "orpo_exp.reporting.trackers.wandb.WandbTracker",
+        "tensorboard": "orpo_exp.reporting.trackers.tensorboard.TensorBoardTracker",
+        "none": "orpo_exp.reporting.trackers.Tracker",
+    },
+    "train.callbacks": {},
+}
+
+
+def is_built_in(key: str, name: str) -> bool:
+    return name in BUILT_IN[key]
+
+
+def check_name(key: str, name: str) -> str:
+    """The dotted name that `name` stands for. Nothing is imported."""
+    known = BUILT_IN[key]
+    parts = known.get(name, name).split(".")
+    if len(parts) < 2 or not all(map(str.isidentifier, parts)):
+        ours = f"one of {', '.join(known)}, or " if known else ""
+        raise OrpoError(
+            f"{key}={name} is not valid.{did_you_mean(name, known)} "
+            f"Use {ours}your own code as module.name."
+        )
+    return ".".join(parts)
+
+
+def resolve(key: str, name: str) -> Callable[..., Any]:
+    """The function or class that the config's `key` names."""
+    module_name, _, attribute = check_name(key, name).rpartition(".")
+    module = _import(f"{key}={name}", module_name)
+    found = getattr(module, attribute, None)
+    if not callable(found):
+        others = [other for other, value in vars(module).items() if callable(value)]
+        raise OrpoError(
+            f"{key}={name}: {getattr(module, '__file__', None) or module_name} has no function or "
+            f"class {attribute}.{did_you_mean(attribute, others) or ' Name one that it has.'}"
+        )
+    return found
+
+
+def load_plugins(modules: Iterable[str] = ()) -> None:
+    """Import the installed packages' entry points, and then `modules`. They register themselves."""
+    _load_entry_points()
+    for name in modules:
+        _import(f"plugins=[{name}]", name)
+
+
+@cache
+def _load_entry_points() -> None:
+    for entry in entry_points(group=ENTRY_POINTS):
+        with user_code(f"The installed plugin {entry.name}"):
+            loaded = entry.load()
+            if callable(loaded):
+                loaded()
+
+
+def _import(setting: str, name: str) -> ModuleType:
+    if name in sys.modules or name.startswith("orpo_exp."):
+        return importlib.import_module(name)
+    # `python -m` looks in the current folder by itself, and an installed command does not.
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    importlib.invalidate_caches()
+    with user_code(setting):
+        try:
+            return importlib.import_module(name)
+        except ModuleNotFoundError as error:
+            if not f"{name}.".startswith(f"{error.name}."):  # One of its own imports is missing.
+                raise
+            raise OrpoError(
+                f"{setting}: there is no module {name}, installed or in {os.getcwd()}. Give a "
+                "module's name, with no .py, and run from its folder or install its package."
+            ) from None
+
+
+@contextmanager
+def user_code(what: str, when: bool = True) -> Iterator[None]:
+    """Report an error in a user's code as theirs, with its file and line."""
+    try:
+        yield
+    except (OrpoError, Interrupted, SkipRow, StopTraining):
+        raise
+    except Exception as error:
+        if not when or is_out_of_memory(error):
+            raise
+        fault = f"{type(error).__name__}{_place(error)}: {first_line(error).rstrip('.')}"
+        raise UserCodeError(f"{what} raised {fault}. Mend it, and run again.") from error
+
+
+def _place(error: Exception) -> str:
+    """The innermost line of the first file that we called."""
+    if isinstance(error, SyntaxError):
+        return f" in {error.filename}, line {error.lineno}"
+    lines = [
+        (frame.f_code.co_filename, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").partition(".")[0]
+        not in ("orpo_exp", "contextlib", "importlib", "jax")
+    ]
+    own = [(file, line) for file, line in lines if file == lines[0][0]]
+    return " in {}, line {}".format(*own[-1]) if own else ""
+
+
+def parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(function).parameters
+
+
+def takes(function: Callable[..., Any], name: str) -> bool:
+    found = parameters(function)
+    return name in found or any(item.kind is item.VAR_KEYWORD for item in found.values())
+
+
+def construct(kind: Callable[..., Any], **offered: Any) -> Any:
+    """Call `kind` with those of the `offered` arguments that it names."""
+    return kind(**{name: value for name, value in offered.items() if name in parameters(kind)})
+
+
+def source_file(code: Any) -> str | None:
+    """Of a function or a class. None for one that was typed into a notebook."""
+    file = getattr(sys.modules.get(getattr(code, "__module__", "")), "__file__", None)
+    return file if file and os.path.isfile(file) else None

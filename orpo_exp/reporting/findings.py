@@ -1,0 +1,127 @@
+"""What went wrong in a run, in plain words, with what to try."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from orpo_exp.reporting import statistics
+from orpo_exp.reporting.runs import Run, logps
+from orpo_exp.reporting.statistics import Estimate
+from orpo_exp.storage.summary import DataCheck, Status
+
+_CLEAR_FALL = 0.05  # In nats a token: 5% of the probability.
+_REAL_MARGIN = 0.02  # In log odds.
+_LOPSIDED = 0.8
+_FOLLOWS_LENGTH = 0.5  # A correlation.
+_FEW_PAIRS = 100
+
+
+class Finding(NamedTuple):
+    title: str
+    text: str
+
+
+class Change(NamedTuple):
+    """From step 0, on the same held-out pairs."""
+
+    chosen: Estimate
+    rejected: Estimate
+    margin: Estimate
+
+
+def change(run: Run) -> Change | None:
+    keys = [key for key in run.after if key in run.before]
+    if not keys or not run.step:
+        return None
+    before, after = logps(run.before, keys), logps(run.after, keys)
+    gained = statistics.margins(after) - statistics.margins(before)
+    return Change(*map(statistics.mean, (*(after - before).T, gained)))
+
+
+def _fell(moved: Estimate) -> bool:
+    return moved.high < 0 and moved.value < -_CLEAR_FALL
+
+
+def chosen_fell(run: Run) -> bool:
+    return (moved := change(run)) is not None and _fell(moved.chosen)
+
+
+def findings(run: Run) -> Iterator[Finding]:
+    if run.summary.error:
+        yield Finding(f"The run {run.status}", run.summary.error)
+    if run.status == Status.DIVERGED:
+        return
+    if moved := change(run):
+        yield from _of_likelihoods(run, moved)
+    yield from _of_overfitting(run)
+    yield from _of_length(run)
+    if 0 < len(run.after) < _FEW_PAIRS:
+        yield Finding(
+            "Few held-out pairs",
+            f"With {len(run.after)} pairs, accuracy is known only roughly. "
+            "Raise data.eval_fraction, or set data.eval_path.",
+        )
+
+
+def _of_likelihoods(run: Run, moved: Change) -> Iterator[Finding]:
+    moves = (
+        f"The mean log-probability moved by {moved.chosen.value:+.3f} for chosen answers "
+        f"and by {moved.rejected.value:+.3f} for rejected ones"
+    )
+    if moved.margin.high < 0:
+        yield Finding("Margin falling", f"{moves}. Check that chosen and rejected aren't swapped.")
+    elif moved.margin.low <= 0 or moved.margin.value < _REAL_MARGIN:
+        remedy = {
+            "sft": "SFT ignores rejected answers: try loss=orpo.",
+            "orpo": "Raise loss.beta (λ).",
+        }
+        yield Finding(
+            "Flat margin",
+            f"{moves}, so the margin did not clearly grow ({moved.margin.value:+.3f} in log odds). "
+            f"{remedy.get(run.config['loss.name'], 'Try another loss.beta.')} "
+            "If neither moved, raise optim.lr or train for longer.",
+        )
+    if _fell(moved.chosen):
+        title = (
+            "Both likelihoods falling" if _fell(moved.rejected) else "Chosen answers less likely"
+        )
+        remedy_text = "Lower optim.lr, or for ORPO loss.beta (λ), and read the sample answers."
+        yield Finding(title, f"{moves}. {remedy_text}")
+
+
+def _of_overfitting(run: Run) -> Iterator[Finding]:
+    held_out, trained = run.curve("eval", "loss"), run.curve("train", "loss")
+    if len(held_out) < 2 or len(trained) < 4:
+        return
+    (best_step, best), last = held_out[held_out[:, 1].argmin()], held_out[-1, 1]
+    quarter = len(trained) // 4
+    kept_falling = trained[-quarter:, 1].mean() < trained[:quarter, 1].mean()
+    if last > best + 0.02 * abs(best) and kept_falling:
+        yield Finding(
+            "Overfitting",
+            f"Held-out loss rose from {best:.3f} at step {best_step:.0f} to {last:.3f}, "
+            "while training loss fell. Train for less, or use export.step=best.",
+        )
+
+
+def _of_length(run: Run) -> Iterator[Finding]:
+    title, data = "Preference explained by length", run.summary.data or DataCheck()
+    for kind, share in (("longer", data.chosen_longer), ("shorter", data.chosen_shorter)):
+        if (share or 0) >= _LOPSIDED:
+            yield Finding(
+                title,
+                f"The chosen answer is the {kind} one in {share:.0%} of pairs, so "
+                "the model may learn only that. Add pairs whose answers are of similar length.",
+            )
+            return
+    gaps = np.array([n["tokens/chosen"] - n["tokens/rejected"] for n in run.after.values()])
+    margins = statistics.margins(logps(run.after))
+    if len(gaps) >= 20 and gaps.std() > 0 and margins.std() > 0:
+        correlation = np.corrcoef(gaps, margins)[0, 1]
+        if abs(correlation) >= _FOLLOWS_LENGTH:
+            yield Finding(
+                title,
+                f"On held-out pairs, the margin follows the difference in length (correlation "
+                f"{correlation:+.2f}). Check pairs whose answers are of similar length.",
+            )

@@ -1,0 +1,37 @@
+"""What a finished run prints."""
+
+from textwrap import shorten
+
+from orpo_exp.console import say
+from orpo_exp.storage.run_folder import SAMPLES_FILE, RunFolder, first_and_last
+
+
+def print_outcome(folder: RunFolder) -> None:
+    summary, evaluations = folder.summary, folder.evaluations()
+    if stop := summary.stopped_early:
+        say(f"\nFinished early, after {stop.step} of {summary.total_steps} steps: {stop.reason}.")
+    else:
+        say(f"\nFinished {summary.total_steps} steps.")
+    if evaluations:
+        before, after = evaluations[min(evaluations)], evaluations[max(evaluations)]
+        for name, title in (
+            ("pair_accuracy", f"Held-out accuracy on {summary.split.eval} pairs"),
+            ("classification_accuracy", f"Classification accuracy on {summary.split.eval} texts"),
+        ):
+            if name in after:
+                say(f"{title}: {before[name]:.1%} before, {after[name]:.1%} after")
+        say(f"Held-out loss: {before['loss']:.4f} before, {after['loss']:.4f} after")
+    _print_samples(folder)
+    rows = summary.rows
+    say(f"\nRows:     {rows.used:,} used, {rows.skipped:,} skipped, {rows.cut:,} cut")
+    say(f"Run:      {folder.path}")
+    say(f"Report:   {folder.path / 'report.html'}")
+    if summary.export:
+        say(f"Model:    {folder.export} (step {summary.export.step})")
+
+
+def _print_samples(folder: RunFolder) -> None:
+    for before, after in first_and_last(folder.read_lines(SAMPLES_FILE), folder.summary.step):
+        say(f"\n  {' '.join(before['prompt'].split())[-200:]}")
+        for when, line in (("before:", before), ("after: ", after)):
+            say(f"    {when} {shorten(line['answer'] + ('' if line['ended'] else ' [...]'), 300)}")

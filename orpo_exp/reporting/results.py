@@ -1,0 +1,91 @@
+"""A run or a sweep, for a notebook. It reads the folder's files, and imports nothing they name."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from orpo_exp.errors import OrpoError
+from orpo_exp.reporting import ranking
+from orpo_exp.reporting.runs import Run, sweep_runs
+from orpo_exp.storage.paths import as_path
+from orpo_exp.storage.run_folder import SWEEP_FILE, RunFolder, read_versioned
+
+if TYPE_CHECKING:
+    import pandas
+
+
+@dataclass(frozen=True)
+class Results:
+    """Each table is read from the folder when it is asked for, so a live run's keeps growing."""
+
+    run_dir: Path
+    export_dir: Path | None  # For a sweep, its winner's.
+    summary: dict[str, Any]  # As in `summary.json`, or in a sweep's `sweep.json`.
+
+    @property
+    def metrics(self) -> "pandas.DataFrame":
+        """A row for each step and evaluation. A sweep's also has the trial and its swept values."""
+        return self._table(lambda run: run.folder.metrics or _lone_evaluation(run))
+
+    @property
+    def scores(self) -> "pandas.DataFrame":
+        """A row for each pair that was evaluated, with the exported weights or else the latest."""
+        return self._table(lambda run: run.folder.read_lines(run.scores_file))
+
+    @property
+    def leaderboard(self) -> "pandas.DataFrame":
+        """A row for each trial, best first, as in `leaderboard.csv`."""
+        import pandas
+
+        board = ranking.rank(_runs(self.run_dir))
+        rows = [ranking.as_row(s, _swept(s.run, board.keys)) for s in board.standings]
+        return pandas.DataFrame(rows)
+
+    def _table(self, lines_of: Any) -> "pandas.DataFrame":
+        import pandas
+
+        rows = []
+        for run in _runs(self.run_dir):
+            is_trial = run.folder.path != self.run_dir
+            about = {"trial": run.name, **_swept(run, list(run.swept))} if is_trial else {}
+            rows += [about | line for line in lines_of(run)]
+        return pandas.DataFrame(rows)
+
+
+@dataclass(frozen=True)
+class TrainResult(Results):
+    export_dir: Path
+
+
+def load_run(path: str | os.PathLike[str]) -> Results:
+    """Open the folder of a run, of an evaluation or of a sweep, finished or not."""
+    folder = RunFolder(as_path(os.fspath(path)))
+    if folder.holds_sweep:
+        winner = ranking.rank(sweep_runs(folder.path)).winner
+        record = read_versioned(folder.path / SWEEP_FILE)
+        return Results(folder.path, _export_of(winner.folder) if winner else None, record)
+    if folder.summary.task is None:
+        raise OrpoError(f"{folder.path} holds no run and no sweep. Name a job's run_dir.")
+    return Results(folder.path, _export_of(folder), folder.summary.as_dict())
+
+
+def _export_of(folder: RunFolder) -> Path | None:
+    return folder.export if folder.summary.export else None
+
+
+def _runs(path: Path) -> list[Run]:
+    folder = RunFolder(path)
+    return sweep_runs(path) if folder.holds_sweep else [Run(folder)]
+
+
+def _lone_evaluation(run: Run) -> list[dict[str, Any]]:
+    return [{"step": 0, "split": "eval", **run.summary.eval}] if run.summary.eval else []
+
+
+def _swept(run: Run, keys: list[str]) -> dict[str, Any]:
+    """Numbers stay numbers. A preset's name, or a value that was refused, is as it was typed."""
+    return {
+        key.lstrip("+"): run.config.get(key.lstrip("+"), ranking.swept_value(run, key))
+        for key in keys
+    }

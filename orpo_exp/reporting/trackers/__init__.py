@@ -1,0 +1,91 @@
+"""Trackers: where metrics go, besides `metrics.jsonl`.
+
+Each is a class with any of `Tracker`'s methods. Its constructor gets `settings` (the `tracker`
+keys) and `run` (a `RunInfo`), if it names them.
+"""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from orpo_exp import registry
+from orpo_exp.config.settings import TrackerSettings
+from orpo_exp.console import warn
+from orpo_exp.errors import OrpoError, first_line
+
+_KEY = "tracker.kind"
+
+
+class Trial(NamedTuple):
+    """A run's place in a sweep."""
+
+    group: str
+    label: str  # What sets it apart from the others.
+    place: str = ""  # Such as "2 of 4".
+
+
+class RunInfo(NamedTuple):
+    id: str  # The same after a resume.
+    folder: Path  # A local one.
+    config: dict[str, Any]
+    trial: Trial | None
+
+
+class Listed(NamedTuple):
+    """A run to show in a report."""
+
+    id: str
+    entity: str | None
+    project: str | None
+
+
+class Tracker:
+    """The interface. As it stands it discards everything."""
+
+    def log(self, split: str, step: int, metrics: dict[str, Any]) -> None:
+        """`split` is "train" or "eval". After a resume, steps may come again."""
+
+    def log_table(self, name: str, step: int, rows: list[dict[str, Any]]) -> None:
+        """Rows of text and numbers, all with the same keys."""
+
+    def finish(self, summary: dict[str, Any]) -> None:
+        """`summary` is that of `summary.json`."""
+
+
+class Guarded(Tracker):
+    """Whatever befalls a tracker once it has started, training goes on."""
+
+    def __init__(self, tracker: Any, name: str) -> None:
+        self.tracker, self.name, self.has_failed = tracker, name, False
+
+    def log(self, split: str, step: int, metrics: dict[str, Any]) -> None:
+        self._call("log", split, step, dict(metrics))
+
+    def log_table(self, name: str, step: int, rows: list[dict[str, Any]]) -> None:
+        self._call("log_table", name, step, rows)
+
+    def finish(self, summary: dict[str, Any]) -> None:
+        self._call("finish", summary)
+
+    def _call(self, method: str, *arguments: Any) -> None:
+        try:
+            if hasattr(self.tracker, method):
+                getattr(self.tracker, method)(*arguments)
+        except Exception as error:
+            if not self.has_failed:
+                fault = f"{type(error).__name__} in {method}: {first_line(error)}"
+                warn(f"{self.name} failed ({fault}). metrics.jsonl still has everything.")
+            self.has_failed = True
+
+
+def find_tracker(name: str) -> Any:
+    kind = registry.resolve(_KEY, name)
+    if not hasattr(kind, "log"):
+        raise OrpoError(f"{_KEY}={name} must be a class with log(self, split, step, metrics).")
+    return kind
+
+
+def start_tracker(settings: TrackerSettings, run: RunInfo) -> Tracker:
+    name, is_ours = settings.kind, registry.is_built_in(_KEY, settings.kind)
+    with registry.user_code(f"{_KEY}={name}", when=not is_ours):
+        tracker = registry.construct(find_tracker(name), settings=settings, run=run)
+    return Guarded(tracker, getattr(tracker, "TITLE", name))

@@ -1,0 +1,78 @@
+"""A W&B Report on a run or a sweep."""
+
+from typing import Any
+
+import wandb_workspaces.reports.v2 as reports
+
+from orpo_exp.reporting.trackers import Listed
+
+_CURVES = {
+    "Chosen and rejected rewards": ("rewards/chosen", "rewards/rejected"),
+    "Accuracy": ("pair_accuracy", "rewards/accuracies"),
+    "Reward margin": ("rewards/margins",),
+    "Log odds": ("log_odds_chosen", "log_odds_ratio"),
+    "Log-probabilities": ("logps/chosen", "logps/rejected"),
+    "NLL": ("nll_loss",),
+}
+_RANKED_BY = ("eval/pair_accuracy", "eval/log_odds_chosen")
+
+
+def save_report(
+    entity: str | None,
+    project: str,
+    runs: list[Listed],
+    about: dict[str, Any],
+    earlier: dict[str, str],
+) -> dict[str, str]:
+    title = f"orpo-exp: {about['title']}"[:128]
+    report = reports.Report(
+        project, title=title, width="fluid", **{"entity": entity} if entity else {}
+    )
+
+    def grid(panels: list[Any], with_table: bool = False) -> Any:
+        for place, panel in enumerate(panels):  # A row is 24 wide.
+            width = 24 if with_table else 8
+            panel.layout = reports.Layout(
+                x=place * width % 24, y=place * width // 24 * 8, w=width, h=8
+            )
+        chosen = reports.Runset(
+            entity=report.entity,
+            project=project,
+            filters=f"ID in {[run.id for run in runs]!r}",
+            order=[reports.OrderBy(reports.SummaryMetric(_RANKED_BY[0]), ascending=False)],
+        )
+        return reports.PanelGrid(runsets=[chosen], panels=panels, hide_run_sets=not with_table)
+
+    def curves(split: str) -> Any:
+        return grid(
+            [
+                reports.LinePlot(
+                    title=name, x="step", y=[f"{split}/{metric}" for metric in metrics]
+                )
+                for name, metrics in _CURVES.items()
+            ]
+        )
+
+    keys = [key.lstrip("+") for key in about["keys"]] or ["loss.beta", "optim.lr"]
+    axes = [reports.Config(_config_key(key)) for key in keys]
+    axes += [reports.SummaryMetric(name) for name in reversed(_RANKED_BY)]
+    columns = [reports.ParallelCoordinatesPlotColumn(metric=axis) for axis in axes]
+    report.blocks = [
+        reports.H1("Trials"),
+        reports.P(" ".join(about["notes"])),
+        grid([reports.ParallelCoordinatesPlot(columns=columns)], with_table=True),
+        reports.H1("Held out"),
+        curves("eval"),
+        reports.H1("Training"),
+        curves("train"),
+    ]
+    place = f"{report.entity}/{project}"
+    if earlier.get("place") == place:
+        report.id = earlier["id"]
+    report.save()
+    return {"id": report.id, "place": place, "url": report.url}
+
+
+def _config_key(key: str) -> str:
+    """A swept group shows as the key that its presets set."""
+    return {"loss": "loss.name", "model": "model.path", "data": "data.path"}.get(key, key)

@@ -1,0 +1,159 @@
+"""Weights & Biases. It is offline unless the user is logged in or asks, and it never prompts."""
+
+import netrc
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import urlparse
+
+from orpo_exp.config.settings import TrackerSettings
+from orpo_exp.console import say, warn
+from orpo_exp.errors import OrpoError, first_line
+from orpo_exp.reporting.trackers import Listed, RunInfo, Tracker
+
+_PATIENCE_SECONDS = 30  # With a server that doesn't answer, at the start and at the end.
+
+
+class WandbTracker(Tracker):
+    TITLE = "W&B"
+
+    def __init__(self, settings: TrackerSettings, run: RunInfo) -> None:
+        self.run, self.folder = _start(settings, run), run.folder
+        # W&B drops rows whose own step goes back, as after a resume, so ours is a field.
+        self.run.define_metric("step")
+        for split in ("train", "eval"):
+            self.run.define_metric(f"{split}/*", step_metric="step")
+
+    def log(self, split: str, step: int, metrics: dict[str, Any]) -> None:
+        self.run.log({"step": step} | {f"{split}/{name}": n for name, n in metrics.items()})
+
+    def log_table(self, name: str, step: int, rows: list[dict[str, Any]]) -> None:
+        import wandb
+
+        # A table is staged by its absolute path, and an offline run needs it when it syncs.
+        with _variable("WANDB_DATA_DIR", str(self.folder / "wandb")):
+            table = wandb.Table(list(rows[0]), [list(row.values()) for row in rows])
+            self.run.log({"step": step, name: table})
+
+    def finish(self, summary: dict[str, Any]) -> None:
+        self.run.summary.update({key: summary[key] for key in ("status", "rows", "split")})
+        self.run.finish(exit_code=int(summary["status"] not in ("finished", "interrupted")))
+
+
+@contextmanager
+def _variable(name: str, default: str) -> Iterator[None]:
+    was_set = name in os.environ
+    os.environ.setdefault(name, default)
+    try:
+        yield
+    finally:
+        if not was_set:
+            del os.environ[name]
+
+
+def _start(settings: TrackerSettings, run: RunInfo) -> Any:
+    wandb = _client()
+    try:
+        mode = pick_mode(settings.mode, wandb.setup().settings)
+        try:
+            started = _init(settings, run, mode)
+        except wandb.Error as error:
+            if mode != "online":
+                raise
+            warn(f"W&B didn't answer ({first_line(error)}), so this run is logged offline.")
+            wandb.teardown()  # Its helper process still holds the run's id.
+            started = _init(settings, run, "offline")
+    except (wandb.Error, ValueError) as error:
+        raise _refusal("W&B didn't start", error) from error
+    if started.offline:
+        say(f"W&B is offline. To upload this run: wandb sync {os.path.dirname(started.dir)}")
+    elif mode == "online":
+        say(f"W&B: {started.url}")
+    return started
+
+
+def publish(
+    settings: TrackerSettings, runs: list[Listed], about: dict[str, Any], earlier: dict[str, str]
+) -> dict[str, str] | None:
+    """Save a W&B Report, over the `earlier` one if there is one. None means that we are offline."""
+    try:
+        if pick_mode(settings.mode, _client().setup().settings) != "online":
+            say("W&B is offline. For a W&B Report, log in, sync the runs, and run this again.")
+            return None
+        from orpo_exp.reporting.trackers._wandb_report import save_report
+
+        logged = runs[0]
+        project = _project(settings.project or logged.project)
+        entity = settings.entity or logged.entity or os.environ.get("WANDB_ENTITY")
+        return save_report(entity, project, runs, about, earlier)
+    except Exception as error:  # The client, its GraphQL layer and pydantic share no base class.
+        raise _refusal("report.html is written, but the W&B Report was not saved", error) from error
+
+
+def _client() -> Any:
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # Or even an offline run calls home.
+    import wandb
+
+    return wandb
+
+
+def _project(asked: str | None) -> str:
+    return asked or os.environ.get("WANDB_PROJECT") or "orpo-exp"
+
+
+def _refusal(what: str, error: Exception) -> OrpoError:
+    return OrpoError(
+        f"{what}: {' '.join(str(error).split())[:300].rstrip('.')}. Check the tracker keys and "
+        "WANDB_* variables, or use tracker.mode=offline or tracker=none."
+    )
+
+
+def _init(settings: TrackerSettings, run: RunInfo, mode: str) -> Any:
+    wandb, name = _client(), settings.name or os.environ.get("WANDB_NAME")
+    group = settings.group or os.environ.get("WANDB_RUN_GROUP")
+    if run.trial is not None:
+        name, group = f"{name or ''} {run.trial.label}".strip(), group or run.trial.group
+    return wandb.init(
+        id=run.id,
+        resume="allow" if mode == "online" else None,
+        mode=mode,
+        dir=os.environ.get("WANDB_DIR") or str(run.folder),
+        project=_project(settings.project),
+        entity=settings.entity,
+        name=name or run.folder.name,
+        group=group,
+        tags=settings.tags or None,
+        config=run.config,
+        allow_val_change=True,  # A resumed run may have more steps, or another mesh.
+        reinit="create_new",
+        settings=wandb.Settings(
+            silent=True,
+            console="off",
+            init_timeout=float(os.environ.get("WANDB_INIT_TIMEOUT") or _PATIENCE_SECONDS),
+            finish_timeout=_PATIENCE_SECONDS if mode == "online" else 0,
+            # W&B's system monitor asks cloud metadata addresses about the machine.
+            x_disable_stats=not settings.system_stats,
+            x_disable_meta=not settings.system_stats,
+        ),
+    )
+
+
+def pick_mode(asked: str | None, theirs: Any) -> Any:
+    """`theirs` are W&B's own settings, from its variables and files. They default to online."""
+    mode = asked or theirs.mode
+    if mode != "online" or _is_logged_in(theirs.base_url):
+        return mode
+    if asked or os.environ.get("WANDB_MODE"):
+        raise ValueError("online needs a login, so run `wandb login` or set WANDB_API_KEY")
+    return "offline"
+
+
+def _is_logged_in(server: str) -> bool:
+    """Looks where W&B's client looks. Asking the client could prompt, or contact its server."""
+    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
+        return True
+    try:
+        return urlparse(server).netloc in netrc.netrc(os.environ.get("NETRC")).hosts
+    except (OSError, netrc.NetrcParseError):
+        return False

@@ -1,1 +1,0 @@
-"""The tasks, and the run folder that they write."""

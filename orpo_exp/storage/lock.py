@@ -1,0 +1,122 @@
+"""Claims a folder for one job. A job that is killed never blocks its own rerun."""
+
+import os
+import secrets
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import filelock
+
+from orpo_exp.console import say
+from orpo_exp.errors import OrpoError, first_line
+from orpo_exp.parallel import hosts
+from orpo_exp.storage.paths import as_path, in_bucket
+
+_LEASE_SECONDS = 4.0  # A job on a bucket shows that it is alive this often.
+_VISIBLE_SECONDS = 10  # How long a network file system may take to show a new file.
+
+
+@contextmanager
+def claim(run_dir: str) -> Iterator[Path]:
+    """Create the folder, lock it, and check that every host sees it."""
+    path = as_path(run_dir)
+    with ExitStack() as held:
+        with hosts.together("locked"):
+            if hosts.is_main():
+                held.enter_context(_lease(path) if in_bucket(path) else _lock(path))
+        if hosts.count() > 1:
+            _require_shared(path)
+        yield path
+
+
+def _unusable(path: Path, error: Exception) -> OrpoError:
+    return OrpoError(
+        f"Can't use run_dir {path}: {first_line(error)}. Choose a folder that you can write to."
+    )
+
+
+def _taken(path: Path) -> OrpoError:
+    return OrpoError(
+        f"Another job is using run_dir {path}. Wait for it, or choose another run_dir."
+    )
+
+
+@contextmanager
+def _lock(path: Path) -> Iterator[None]:
+    """The system frees the lock when the process ends, however."""
+    is_new, file = not path.exists(), path / ".lock"
+    lock = filelock.FileLock(file, blocking=False)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise _taken(path) from None
+    except OSError as error:
+        raise _unusable(path, error) from error
+    try:
+        yield
+    finally:
+        if is_new and os.listdir(path) == [file.name]:  # Refused input leaves nothing behind.
+            file.unlink()
+            path.rmdir()
+        lock.release()
+
+
+@contextmanager
+def _lease(path: Path) -> Iterator[None]:
+    """A live job keeps changing a file. Watching it needs neither a lock nor agreeing clocks."""
+    file, done = path / ".lease", threading.Event()
+
+    def holder() -> str | None:
+        try:
+            return file.read_text()
+        except FileNotFoundError:
+            return None
+
+    def renew() -> None:
+        while not done.wait(_LEASE_SECONDS):
+            with suppress(Exception):  # The run's own writes will report an outage.
+                file.write_text(secrets.token_hex(8))
+
+    try:
+        if (before := holder()) is not None:
+            say(f"Checking that no other job is using {path}.")
+            time.sleep(4 * _LEASE_SECONDS)
+        is_taken = holder() not in (before, None)
+        if not is_taken:
+            file.write_text(secrets.token_hex(8))
+    except Exception as error:  # The storage clients share no base class.
+        raise _unusable(path, error) from error
+    if is_taken:
+        raise _taken(path)
+    renewer = threading.Thread(target=renew, daemon=True)
+    renewer.start()
+    try:
+        yield
+    finally:
+        done.set()
+        renewer.join()
+        with suppress(Exception):  # A lease that stays only delays the next job.
+            file.unlink()
+
+
+def _require_shared(path: Path) -> None:
+    mark = hosts.on_main("probe named", lambda: secrets.token_hex(8))
+    file = path / f".host-check-{mark}"
+    with hosts.together("probe written"):
+        if hosts.is_main():
+            file.write_text("Every host must see this.")
+    give_up = time.monotonic() + _VISIBLE_SECONDS
+    while not (is_seen := file.exists()) and time.monotonic() < give_up:
+        time.sleep(0.2)
+    blind = [str(n) for n, seen in enumerate(hosts.gather("probe seen", is_seen)) if not seen]
+    if hosts.is_main():
+        file.unlink()
+    if blind:
+        raise OrpoError(
+            f"Process {', '.join(blind)} doesn't see the run_dir of process 0, and the hosts must "
+            "share one. Give all the same run_dir, on gs:// or on a shared file system."
+        )

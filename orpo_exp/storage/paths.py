@@ -1,0 +1,157 @@
+"""Files, local and on `gs://` alike: where things are, and how to write and fingerprint them.
+
+A bucket has no append, no lock and no atomic rename of a folder, so nothing here relies on them.
+"""
+
+import codecs
+import json
+import math
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any, cast
+
+import xxhash
+
+PACKAGE = Path(__file__).parents[1]
+_BLOCK = 1 << 22
+_UTF8 = codecs.getwriter("utf-8")
+
+
+def conf_folder() -> Path:
+    """Inside the package in a wheel, and beside it in a checkout."""
+    return PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parent / "conf"
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("ORPO_EXP_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "orpo_exp"
+
+
+def in_bucket(path: "str | Path") -> bool:
+    return str(path).startswith("gs://")
+
+
+def as_path(text: str) -> Path:
+    """An absolute path. On a bucket it is Orbax's kind, which has the methods that we use."""
+    if not in_bucket(text):
+        return Path(text).expanduser().absolute()
+    import fsspec
+    from etils import epath
+
+    # Remembered listings would hide what other hosts and TensorStore write.
+    fsspec.config.conf.setdefault("gcs", {}).setdefault("cache_timeout", 0)
+    return cast(Path, epath.Path(text))
+
+
+def local_folder(path: Path) -> Path:
+    """The folder itself, or a local stand-in for tools that can't write to a bucket."""
+    if in_bucket(path):
+        path = cache_folder() / "buckets" / str(path).removeprefix("gs://")
+        path.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def make_folder(path: Path) -> None:
+    if not in_bucket(path):  # There a folder is only the start of its files' names.
+        path.mkdir(parents=True, exist_ok=True)
+
+
+def remove_folder(path: Path) -> None:
+    if path.exists():
+        cast(Any, path).rmtree() if in_bucket(path) else shutil.rmtree(path)
+
+
+def copy_files(source: Path, target: Path, but: Iterable[str] = ()) -> None:
+    """The files that lie directly in a folder."""
+    for file in source.iterdir():
+        if file.name not in but and not file.is_dir():
+            with file.open("rb") as reader, (target / file.name).open("wb") as writer:
+                shutil.copyfileobj(reader, writer, _BLOCK)
+
+
+@contextmanager
+def replacing_folder(target: Path) -> Iterator[Path]:
+    """Locally, the old folder stays until the new one is whole. A bucket is written in place."""
+    if in_bucket(target):
+        remove_folder(target)
+        yield target
+        return
+    draft, old = (target.with_name(f".{target.name}.{state}") for state in ("draft", "old"))
+    for leftover in (draft, old):
+        remove_folder(leftover)
+    draft.mkdir()
+    try:
+        yield draft
+        if target.exists():
+            target.rename(old)
+        draft.rename(target)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    remove_folder(old)
+
+
+@contextmanager
+def replacing(path: Path, mode: str = "w") -> Iterator[IO[Any]]:
+    """Write a file so that a kill leaves the old one or the new one, never a part."""
+    draft = path if in_bucket(path) else path.with_name(f".{path.name}.draft")
+    with draft.open("wb") as binary:  # An upload shows only once it is whole.
+        yield binary if mode == "wb" else cast(Any, _UTF8(binary, "backslashreplace"))
+    if draft != path:
+        draft.replace(path)
+
+
+def digest_files(files: Iterable[Path]) -> str:
+    """A fingerprint of local files' bytes, whatever their names and dates."""
+    digest = xxhash.xxh3_128()
+    for file in files:
+        digest.update(f"{file.stat().st_size}:".encode())
+        with file.open("rb") as stream:
+            while block := stream.read(_BLOCK):
+                digest.update(block)
+    return digest.hexdigest()
+
+
+def digest_values(values: Iterable[Any]) -> str:
+    digest = xxhash.xxh3_128()
+    for value in values:
+        digest.update(json.dumps(value, default=repr).encode() + b"\n")
+    return digest.hexdigest()
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON, which has no NaN or infinity: they become null."""
+
+    def finite(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: finite(inner) for key, inner in item.items()}
+        return None if isinstance(item, float) and not math.isfinite(item) else item
+
+    return json.dumps(finite(value), indent=indent)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as stream:
+        stream.write(text)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, to_json(value, indent=2) + "\n")
+
+
+def write_jsonl(path: Path, lines: Iterable[Any]) -> None:
+    with replacing(path) as stream:
+        stream.writelines(to_json(line) + "\n" for line in lines)
+
+
+def read_json(path: Path) -> Any:
+    return json.loads(path.read_text(encoding="utf-8"))
+
+
+def read_jsonl(path: Path) -> list[Any]:
+    """Nothing for a missing file. What follows the last line break was cut short by a kill."""
+    lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
+    return [json.loads(line) for line in lines if line]

@@ -1,0 +1,228 @@
+"""A run folder's files. Every host keeps the same picture of them, and process 0 alone writes.
+
+Each write ends in a barrier, so if it fails, every host raises that error at the same call.
+"""
+
+import json
+import os
+import platform
+import re
+import time
+from collections.abc import Callable, Iterable
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from orpo_exp.errors import OrpoError
+from orpo_exp.parallel import hosts
+from orpo_exp.storage.paths import (
+    in_bucket,
+    make_folder,
+    read_json,
+    read_jsonl,
+    to_json,
+    write_json,
+    write_jsonl,
+    write_text,
+)
+from orpo_exp.storage.summary import FORMAT_VERSION, Summary
+
+SWEEP_FILE = "sweep.json"
+SAMPLES_FILE = "samples.jsonl"
+REFERENCE_FILE = "reference.safetensors"
+_LIBRARIES = (
+    "orpo-exp jax jaxlib flax optax orbax-checkpoint transformers tokenizers datasets wandb"
+)
+_TRAINING_FILES = (
+    *("checkpoints", "metrics.jsonl", "export", "base", "config.yaml", "evaluations"),
+    *(SWEEP_FILE, SAMPLES_FILE, REFERENCE_FILE),
+)
+_UPLOAD_SECONDS = 30  # A bucket has no append, so there the whole log is sent this often.
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoints = path / "checkpoints"
+        self.base = path / "base"
+        self.export = path / "export"
+        self.metrics_file = path / "metrics.jsonl"
+        self.summary = _read_summary(path / "summary.json")
+        self.metrics = self.read_lines("metrics.jsonl") if self.summary.is_training_run else []
+        self._uploaded = time.monotonic()
+
+    @property
+    def holds_sweep(self) -> bool:
+        return (self.path / SWEEP_FILE).exists()
+
+    def refuse_foreign_files(self) -> None:
+        """Training must not overwrite files that it didn't write."""
+        for name in () if self.summary.is_training_run else _TRAINING_FILES:
+            if (self.path / name).exists():
+                remedy = (
+                    "Add -m to resume that sweep, or choose" if name == SWEEP_FILE else "Choose"
+                )
+                raise OrpoError(
+                    f"run_dir {self.path} holds {name}, but no summary.json of a training run. "
+                    f"{remedy} a new or empty run_dir."
+                )
+
+    def write(self, name: str, action: Callable[[Path], object]) -> None:
+        """Process 0 calls `action` with the path of `name`, and the others wait for it."""
+        with hosts.together(f"wrote {name}"):
+            if hosts.is_main():
+                action(self.path / name)
+
+    def start_summary(self, **fields: Any) -> None:
+        self.summary = Summary()
+        self.update_summary(**fields)
+
+    def update_summary(self, **changes: Any) -> None:
+        self._change_summary(changes)
+        self.write_value("summary.json", self.summary.as_dict())
+
+    def record_ending(self, **changes: Any) -> None:
+        """Write the summary and the metrics with no barrier, because another host may be gone."""
+        self._change_summary(changes)
+        if hosts.is_main():
+            try:
+                self._flush(self.metrics_file)
+            finally:
+                write_json(self.path / "summary.json", self.summary.as_dict())
+
+    def _change_summary(self, changes: dict[str, Any]) -> None:
+        stamp = {"format_version": FORMAT_VERSION, "versions": _versions()}
+        self.summary = Summary.model_validate(self.summary.as_dict() | changes | stamp)
+
+    def write_config(self, tree: dict[str, Any]) -> None:
+        text = yaml.dump(json.loads(json.dumps(tree)), Dumper=_ConfigDumper, sort_keys=False)
+        self.write("config.yaml", lambda file: write_text(file, text))
+
+    def read_config(self) -> dict[str, Any]:
+        return yaml.safe_load((self.path / "config.yaml").read_text(encoding="utf-8"))
+
+    def write_value(self, name: str, value: Any) -> None:
+        self.write(name, lambda file: write_json(file, value))
+
+    def write_lines(self, name: str, lines: Iterable[Any]) -> None:
+        def write(file: Path) -> None:
+            make_folder(file.parent)
+            write_jsonl(file, lines)
+
+        self.write(name, write)
+
+    def read_lines(self, name: str) -> list[dict[str, Any]]:
+        try:
+            return read_jsonl(self.path / name)
+        except ValueError as error:
+            raise OrpoError(
+                f"{self.path / name} is damaged ({error}). Mend the line, or remove it."
+            ) from error
+
+    def log(self, split: str, step: int, metrics: dict[str, Any]) -> None:
+        """It comes at every step, so it leaves its barrier to the loop."""
+        line = to_json({"step": step, "split": split, **metrics})
+        self.metrics.append(json.loads(line))
+        if not hosts.is_main():
+            return
+        if not in_bucket(self.path):
+            with self.metrics_file.open("a", encoding="utf-8") as stream:
+                stream.write(line + "\n")
+        elif time.monotonic() - self._uploaded > _UPLOAD_SECONDS:
+            self._flush(self.metrics_file)
+
+    def flush_metrics(self) -> None:
+        """Before a checkpoint: a run that resumes from it will not log those steps again."""
+        self.write(self.metrics_file.name, self._flush)
+
+    def _flush(self, file: Path) -> None:
+        if in_bucket(file):
+            write_jsonl(file, self.metrics)
+            self._uploaded = time.monotonic()
+        else:
+            with file.open("a", encoding="utf-8") as stream:
+                os.fsync(stream.fileno())
+
+    def rewind(self, step: int) -> None:
+        """Forget the steps after `step`, which are about to run again."""
+        self.metrics = [line for line in self.metrics if line["step"] <= step]
+        self.write_lines(self.metrics_file.name, self.metrics)
+        stop = self.summary.stopped_early
+        ended = {"stopped_early": None} if stop and stop.step != step else {}
+        self.update_summary(step=step, **ended)
+
+    def evaluations(self) -> dict[int, dict[str, Any]]:
+        return {line["step"]: line for line in self.metrics if line["split"] == "eval"}
+
+    def best_step(self, among: Iterable[int]) -> int | None:
+        """The evaluated step with the highest accuracy, then the lowest loss, then the first."""
+        evaluations = self.evaluations()
+
+        def merit(step: int) -> tuple[float, float]:
+            return evaluations[step].get("pair_accuracy", 0), -evaluations[step]["loss"]
+
+        scored = [step for step in among if evaluations.get(step, {}).get("loss") is not None]
+        return max(sorted(scored), key=merit, default=None)
+
+
+class _ConfigDumper(yaml.SafeDumper):
+    """Quotes text such as 1e5, which PyYAML reads as text and Hydra as a number."""
+
+
+_ConfigDumper.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d[\d_.]*[eE][-+]?\d+$"), list("-+0123456789")
+)
+
+
+def scores_file(step: int) -> str:
+    """The held-out pairs' scores at one evaluation."""
+    return f"evaluations/{step}.jsonl"
+
+
+def first_and_last(samples: list[dict[str, Any]], step: int | None) -> list[tuple[dict, dict]]:
+    """Each prompt's line at step 0, with its line at `step`."""
+    first, last = ([line for line in samples if line["step"] == at] for at in (0, step))
+    return list(zip(first, last, strict=False))
+
+
+def read_versioned(file: Path) -> dict[str, Any]:
+    """A JSON file of ours that has a `format_version`. Nothing, if it isn't there."""
+    if not file.exists():
+        return {}
+    try:
+        found = read_json(file)
+        is_newer = found["format_version"] > FORMAT_VERSION
+    except (ValueError, KeyError, TypeError) as error:
+        raise _not_ours(file) from error
+    if is_newer:
+        raise OrpoError(
+            f"{file} has format_version {found['format_version']}, and this release reads up "
+            f"to {FORMAT_VERSION}. Upgrade orpo-exp."
+        )
+    return found
+
+
+def _read_summary(file: Path) -> Summary:
+    try:
+        return Summary.model_validate(read_versioned(file))
+    except ValidationError as error:
+        raise _not_ours(file) from error
+
+
+def _not_ours(file: Path) -> OrpoError:
+    return OrpoError(f"{file} is damaged, or not one of ours. Choose another run_dir.")
+
+
+@cache
+def _versions() -> dict[str, str | None]:
+    def installed(name: str) -> str | None:
+        try:
+            return metadata.version(name)
+        except metadata.PackageNotFoundError:
+            return None
+
+    return {"python": platform.python_version()} | {n: installed(n) for n in _LIBRARIES.split()}

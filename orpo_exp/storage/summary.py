@@ -1,0 +1,97 @@
+"""`summary.json`, as records. Fields that a later release adds are kept as they are."""
+
+from enum import StrEnum
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+FORMAT_VERSION = 1
+
+
+class Status(StrEnum):
+    PENDING = "pending"  # A trial that has not started. It is never written.
+    RUNNING = "running"
+    INTERRUPTED = "interrupted"
+    FINISHED = "finished"
+    DIVERGED = "diverged"
+    FAILED = "failed"
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    def as_dict(self) -> dict[str, Any]:
+        """Plain values, of the fields that were set."""
+        return self.model_dump(mode="json", exclude_unset=True)
+
+
+class RowCounts(Record):
+    total: int = 0
+    used: int = 0
+    skipped: int = 0
+    cut: int = 0
+
+
+class DataCheck(Record):
+    schemas: dict[str, dict[str, Any]] = {}  # By file: its `schema`, and `notes` on reading it.
+    rows: RowCounts = RowCounts()
+    skip_reasons: dict[str, int] = {}
+    cuts: dict[str, int] = {}  # By part: prompt, chosen and rejected.
+    lengths: dict[str, dict[str, int]] = {}  # By part: `median`, `p95` and `max`.
+    duplicates: int = 0
+    chosen_longer: float | None = None  # Shares of the pairs.
+    chosen_shorter: float | None = None
+    notes: dict[str, dict[str, int]] = {}  # By what was repaired: `rows` and `first_row`.
+
+
+class Split(Record):
+    train: int = 0
+    eval: int = 0
+    prompts_in_both: int = 0
+
+
+class StartingModel(Record):
+    path: str = ""
+    commit: str | None = None
+    fingerprint: str = ""
+
+
+class Exported(Record):
+    step: int
+    dtype: str
+
+
+class EarlyStop(Record):
+    step: int
+    reason: str
+
+
+class Summary(Record):
+    """Each task sets the fields that apply to it, and only those are written."""
+
+    format_version: int = FORMAT_VERSION
+    task: str | None = None
+    status: Status = Status.PENDING
+    error: str | None = None
+    id: str = ""  # The tracker's, which a resumed run keeps.
+    step: int = 0  # Of the latest checkpoint.
+    total_steps: int = 0  # As planned.
+    stopped_early: EarlyStop | None = None
+    rows: RowCounts = RowCounts()
+    data: DataCheck | None = None
+    eval_data: DataCheck | None = None
+    split: Split = Split()
+    held_out: str = ""  # The fingerprint of the data that evaluations score.
+    identity: dict[str, Any] = {}  # By config key, all that decides the result.
+    code: dict[str, str] = {}  # By config key, the fingerprint of the user's file that it names.
+    model: StartingModel = StartingModel()
+    earlier_stages: list[dict[str, Any]] = []
+    eval: dict[str, Any] = {}  # The last evaluation's metrics.
+    export: Exported | None = None
+    plan: dict[str, Any] = {}
+    versions: dict[str, str | None] = {}
+
+    @property
+    def is_training_run(self) -> bool:
+        """A trial that was refused has the task, but never began, and so has no steps."""
+        return self.task == "train" and self.total_steps > 0

@@ -1,0 +1,79 @@
+"""Runs a job's task in its locked folder, on every host. JAX is loaded only when one runs."""
+
+from dataclasses import asdict
+from importlib import import_module
+
+from orpo_exp import registry
+from orpo_exp.config.settings import Config, flatten
+from orpo_exp.errors import OrpoError
+from orpo_exp.parallel import hosts, stopping
+from orpo_exp.storage.lock import claim
+from orpo_exp.storage.paths import as_path
+from orpo_exp.storage.run_folder import RunFolder
+from orpo_exp.tasks.job import Job
+
+# Hosts may keep the same files in different places. Their contents are compared later.
+_OWN_KEYS = ("distributed.", "run_dir", "model.path", "data.path", "data.eval_path", "data.chat")
+
+
+def run_job(job: Job) -> RunFolder:
+    config = job.config
+    join_hosts(config)
+    task = import_module(f"orpo_exp.tasks.{config.task}").run
+    if config.task == "report":  # It only reads a run's own files, so the run may be live.
+        folder = RunFolder(as_path(config.run_dir))
+        task(job, folder)
+        return folder
+    # One host must not drop out of a collective, so with several a signal always waits its turn.
+    with stopping.deferred(hosts.count() > 1), hosts.together("job done"):
+        _require_same_config(config)
+        check_code(config)
+        import_module("orpo_exp.training.setup").use_compile_cache(config)
+        with claim(config.run_dir) as path:
+            with hosts.together("folder read"):  # Before process 0 changes it.
+                folder = RunFolder(path)
+                _refuse_overwriting(config, folder)
+            with hosts.together("task done"):
+                task(job, folder)
+    return folder
+
+
+def join_hosts(config: Config) -> None:
+    hosts.join(**asdict(config.distributed), needs_devices=config.needs_devices)
+
+
+def check_code(config: Config) -> None:
+    """Import the code that the task will call, and check its settings, before any download."""
+    from orpo_exp.losses.check import check_loss_settings
+    from orpo_exp.reporting.trackers import find_tracker
+    from orpo_exp.training.callbacks import find_callback
+    from orpo_exp.training.optimizers import find_optimizer
+
+    if config.task != "report":
+        registry.load_plugins(config.plugins)
+    if config.task not in ("report", "export"):
+        check_loss_settings(config.loss)
+    if config.task in ("train", "plan"):
+        find_optimizer(config.optim)
+    if config.task == "train":
+        find_tracker(config.tracker.kind)
+        for name in config.train.callbacks:
+            find_callback(name)
+
+
+def _require_same_config(config: Config) -> None:
+    flat = flatten(config.as_dict())
+    shared = {key: value for key, value in flat.items() if not key.startswith(_OWN_KEYS)}
+    hosts.require_same("configs compared", shared)
+
+
+def _refuse_overwriting(config: Config, folder: RunFolder) -> None:
+    if config.task == "train":
+        folder.refuse_foreign_files()
+    elif folder.holds_sweep:
+        raise OrpoError(f"run_dir {folder.path} holds a sweep. Name one of its trials' folders.")
+    elif config.task != "export" and folder.summary.is_training_run:
+        raise OrpoError(
+            f"run_dir {folder.path} holds a training run, which task={config.task} would spoil. "
+            f"Choose another run_dir; the run's model is model.path={folder.export}."
+        )

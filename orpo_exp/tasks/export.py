@@ -1,0 +1,107 @@
+"""Turns a checkpoint into `export/`, at the end of training or as `task=export`."""
+
+from contextlib import suppress
+from dataclasses import asdict
+
+from orpo_exp.config.settings import Config, LoraSettings
+from orpo_exp.console import notice, say
+from orpo_exp.errors import OrpoError
+from orpo_exp.hf.export import export_lora, export_model
+from orpo_exp.hf.folder import ModelFolder, find_model
+from orpo_exp.hf.model_card import LINEAGE_FILE, lineage, model_card
+from orpo_exp.hf.weights import with_resolved_head
+from orpo_exp.models.architecture import Architecture
+from orpo_exp.parallel import hosts
+from orpo_exp.parallel.mesh import make_mesh
+from orpo_exp.parallel.programs import Programs
+from orpo_exp.storage.paths import to_json
+from orpo_exp.storage.run_folder import RunFolder
+from orpo_exp.storage.summary import Exported
+from orpo_exp.tasks.job import Job
+from orpo_exp.training.checkpoint import Checkpoints, Damaged
+from orpo_exp.training.setup import lora_of
+from orpo_exp.types import Params
+
+
+def run(job: Job, folder: RunFolder) -> None:
+    if not folder.summary.is_training_run:
+        raise OrpoError(f"{folder.path} holds no training run. Set run_dir to the run to export.")
+    with Checkpoints(folder.checkpoints, job.shared.programs) as checkpoints:
+        step = export_run(folder, checkpoints, job.config, job.shared.programs)
+    say(f"Exported step {step} to {folder.export}")
+
+
+def export_run(
+    folder: RunFolder,
+    checkpoints: Checkpoints,
+    config: Config,
+    programs: Programs,
+    last_params: Params | None = None,
+    start: ModelFolder | None = None,
+) -> int:
+    """The last checkpoint's weights and the starting model are passed if they are at hand."""
+    steps, dtype = checkpoints.steps(), config.export.dtype
+    step = _pick_step(config.export.step, steps, folder)
+    base = ModelFolder.at(str(folder.base), folder.base)
+    lora = lora_of(LoraSettings(**folder.read_config()["model"]["lora"]), base)
+    params = last_params if step == steps[-1] else None
+    if params is None:
+        like, _ = Architecture(base.spec, lora=lora).shapes(make_mesh(**asdict(config.mesh)))
+        try:
+            params = checkpoints.restore_params(step, like)
+        except Damaged as damage:
+            listed = ", ".join(str(other) for other in steps if other != step) or "there is none"
+            raise OrpoError(
+                f"Can't export: {damage}. Set export.step to another: {listed}."
+            ) from None
+    stages = lineage(folder, step)
+    texts = {
+        "README.md": model_card(stages, base.spec.encoder is not None),
+        LINEAGE_FILE: to_json({"stages": stages}, indent=2),
+    }
+    with hosts.together("exported"):
+        if lora is None:
+            export_model(params, base, folder.export, dtype, texts, programs)
+        else:
+            start = start or _frozen_model(folder, config)
+            export_lora(params, lora, start, base, folder.export, dtype, texts, programs)
+    folder.update_summary(export=Exported(step=step, dtype=dtype))
+    return step
+
+
+def _frozen_model(folder: RunFolder, config: Config) -> ModelFolder:
+    """A LoRA checkpoint has no frozen weights. They are where the run found them, or have moved."""
+    record = folder.summary.model
+    for name, revision in (
+        (record.path, record.commit),
+        (config.model.path, config.model.revision),
+    ):
+        with suppress(OrpoError):
+            if (model := find_model(name, revision)).fingerprint == record.fingerprint:
+                return with_resolved_head(model)
+    raise OrpoError(
+        f"This LoRA run started from {record.path}, which is gone or has changed. "
+        "Set model.path to a copy of those weights."
+    )
+
+
+def _pick_step(wanted: str | int, steps: list[int], folder: RunFolder) -> int:
+    if not steps:
+        raise OrpoError("This run has no checkpoint yet. Resume it, and export afterwards.")
+    if wanted == "last":
+        return steps[-1]
+    if (stop := folder.summary.stopped_early) and isinstance(wanted, int) and wanted > stop.step:
+        notice(f"the run finished before export.step={wanted}, so its last step is exported.")
+        return steps[-1]
+    step = folder.best_step(steps) if wanted == "best" else wanted
+    if not isinstance(step, int) or step not in steps:
+        cause = "no checkpoint was evaluated" if step is None else "that step has no checkpoint"
+        listed = ", ".join(map(str, steps))
+        raise OrpoError(f"export.step={wanted}: {cause}. Use last, or one of: {listed}.")
+    overall = folder.best_step(folder.evaluations().keys() - {0})
+    if wanted == "best" and overall not in (step, None):
+        notice(
+            f"step {overall} scored better than step {step}, but has no checkpoint. "
+            "Train with export.step=best to keep every new best."
+        )
+    return step

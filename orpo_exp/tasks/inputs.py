@@ -1,0 +1,127 @@
+"""What every task starts with: the model's files, its tokenizer, and the checked data."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from orpo_exp.config.settings import Config
+from orpo_exp.console import say
+from orpo_exp.data.cache import Corpus, load_corpus
+from orpo_exp.data.chat import ChatFormat, read_template
+from orpo_exp.data.check import (
+    check_corpus,
+    check_split,
+    cut_rows,
+    print_corpus_check,
+    print_split_check,
+)
+from orpo_exp.data.sources import find_source
+from orpo_exp.data.stream import Subset, split, whole
+from orpo_exp.data.tokenize import Encoder, SeparateEncoder
+from orpo_exp.errors import OrpoError
+from orpo_exp.evaluation.labels import Labels, find_labels
+from orpo_exp.hf.folder import ModelFolder, find_model
+from orpo_exp.hf.weights import with_resolved_head
+from orpo_exp.losses import LossConfig
+from orpo_exp.parallel import hosts
+from orpo_exp.storage.paths import digest_values
+from orpo_exp.storage.run_folder import RunFolder
+from orpo_exp.tasks.job import Job, Shared
+from orpo_exp.training.resume import CONTENTS
+
+_DEFAULT_MAX_LENGTH = 1024
+
+
+@dataclass(frozen=True)
+class Inputs:
+    config: Config  # With `data.max_length` filled in.
+    model: ModelFolder
+    chat: ChatFormat
+    corpus: Corpus
+    eval_corpus: Corpus | None
+    train: Subset
+    held_out: Subset
+
+    def check(self, shared: Shared, with_split: bool = True) -> dict[str, Any]:
+        """Print the data check, and return it by its fields of the summary."""
+        data = check_corpus(self.corpus)
+        checks: dict[str, Any] = {"rows": data.rows, "data": data}
+        if self.eval_corpus is not None:
+            checks["eval_data"] = check_corpus(self.eval_corpus)
+        if with_split:
+            checks["split"] = check_split(self.train, self.held_out)
+        if checks in shared.shown_checks:
+            say(f"Data: {self.corpus.name}, as checked above.")
+            return checks
+        shared.shown_checks.append(checks)
+        print_corpus_check(self.corpus.name, data)
+        if self.eval_corpus is not None:
+            print_corpus_check(f"{self.eval_corpus.name} (held out)", checks["eval_data"])
+        if with_split:
+            print_split_check(checks["split"])
+        return checks
+
+    def labels(self, subset: Subset) -> Labels | None:
+        window, has_encoder = self.config.data.max_length or 0, self.model.spec.encoder is not None
+        return find_labels(subset, self.corpus, window, has_encoder)
+
+    def contents(self) -> dict[str, str | None]:
+        """Fingerprints of the model and the data, by the key that chooses each."""
+        chat, subsets = self.chat, (self.train, self.held_out)
+        return {
+            "model.path": self.model.fingerprint,
+            "data.path": self.corpus.fingerprint,
+            "data.eval_path": None if self.eval_corpus is None else self.eval_corpus.fingerprint,
+            "data.chat_template": digest_values([chat.choice == "none", chat.template]),
+            "tokens": digest_values(subset.index["example_hash"].tolist() for subset in subsets),
+        }
+
+    def require_same_on_hosts(self) -> None:
+        contents = {CONTENTS[key]: value for key, value in self.contents().items()}
+        hosts.require_same("inputs compared", contents)
+
+    def list_lost_rows(self, folder: RunFolder) -> None:
+        for prefix, corpus in (("", self.corpus), ("eval_", self.eval_corpus)):
+            if corpus is not None:
+                folder.write_lines(f"{prefix}skipped.jsonl", corpus.skipped())
+                folder.write_lines(f"{prefix}cut.jsonl", cut_rows(corpus))
+
+
+def pick_max_length(config: Config, model: ModelFolder) -> int:
+    limit = model.spec.max_positions
+    max_length = config.data.max_length or min(_DEFAULT_MAX_LENGTH, limit)
+    if max_length > limit:
+        raise OrpoError(
+            f"data.max_length={max_length} is more than the {limit} tokens that {model.name} "
+            f"can take. Use data.max_length={limit} or less."
+        )
+    return max_length
+
+
+def load_inputs(job: Job, with_eval: bool = True) -> Inputs:
+    config, data = job.config, job.config.data
+    # Mistyped paths are found before the model is fetched.
+    template = read_template(data.chat_template)
+    source = find_source(data.path if job.data is None else job.data, data)
+    eval_data = job.eval_data
+    if eval_data is None:
+        eval_data = data.eval_path or (data.path if data.eval_split and source.has_splits else None)
+    eval_source = None
+    if with_eval and eval_data is not None:
+        eval_source = find_source(eval_data, data, held_out=True)
+
+    model = find_model(config.model.path, config.model.revision)
+    max_length = pick_max_length(config, model)
+    chat = ChatFormat(model.load_tokenizer(), data.chat_template, template)
+    encoder = (SeparateEncoder if model.spec.encoder else Encoder)(
+        chat, max_length, model.spec.vocab_size
+    )
+    needs_pairs = LossConfig.of(config.loss).needs_pairs
+    corpus = load_corpus(source, encoder, data, needs_pairs)
+    eval_corpus = load_corpus(eval_source, encoder, data, needs_pairs) if eval_source else None
+    if eval_corpus is None:
+        train, held_out = split(corpus, data.eval_fraction)
+    else:
+        train, held_out = whole(corpus), whole(eval_corpus)
+    config = replace(config, data=replace(data, max_length=max_length))
+    model = model if config.task == "inspect" else with_resolved_head(model)
+    return Inputs(config, model, chat, corpus, eval_corpus, train, held_out)

@@ -1,0 +1,72 @@
+"""`task=inspect`: the data as the model will see it. It loads no weights."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from orpo_exp.console import progress_bar, say
+from orpo_exp.data.cache import Corpus
+from orpo_exp.losses import LossConfig
+from orpo_exp.storage.paths import replacing, to_json
+from orpo_exp.storage.run_folder import RunFolder
+from orpo_exp.storage.summary import Status
+from orpo_exp.tasks.inputs import Inputs, load_inputs
+from orpo_exp.tasks.job import Job
+
+_SHOWN_EXAMPLES = 3
+_SHOWN_CHARS = 600
+
+
+def run(job: Job, folder: RunFolder) -> None:
+    inputs = load_inputs(job)
+    checks = inputs.check(job.shared)
+    _show_examples(inputs)
+    inputs.list_lost_rows(folder)
+    folder.write(
+        "examples.jsonl", partial(_write_examples, inputs.corpus, inputs.model.spec.vocab_size)
+    )
+    folder.start_summary(task="inspect", status=Status.FINISHED, **checks)
+    say(f"\nWrote examples.jsonl, skipped.jsonl, cut.jsonl and summary.json in {folder.path}")
+
+
+def _show_examples(inputs: Inputs) -> None:
+    loss, tokenizer = LossConfig.of(inputs.config.loss), inputs.chat.tokenizer
+    also = (
+        ", and the prompt's count in nll_loss"
+        if loss.scores_prompt and not inputs.model.spec.encoder
+        else ""
+    )
+    say(f"\nThe tokens in [[ ]] are trained as the answer{also}.")
+    for place in range(min(_SHOWN_EXAMPLES, len(inputs.corpus))):
+        prompt, chosen, rejected = inputs.corpus.example(place)
+        origin = ", ".join(f"{key} {value}" for key, value in inputs.corpus.origin(place).items())
+        say(f"\n{origin}\n  prompt    {_decode(tokenizer, prompt)}")
+        say(f"  chosen    [[{_decode(tokenizer, chosen)}]]")
+        if len(rejected):
+            text = _decode(tokenizer, rejected)
+            say(f"  rejected  [[{text}]]" if loss.needs_pairs else f"  rejected  {text}")
+
+
+def _decode(tokenizer: Any, ids: np.ndarray) -> str:
+    text = tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False)
+    if len(text) > _SHOWN_CHARS:
+        text = f"{text[: _SHOWN_CHARS // 2]} [...] {text[-_SHOWN_CHARS // 2 :]}"
+    # Line breaks matter to a template, and a file's escape codes must not reach the terminal.
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def _write_examples(corpus: Corpus, vocab_size: int, file: Path) -> None:
+    # A table look-up is faster than json. NumPy pads each entry with NULs.
+    digits = np.array([f"{token}, " for token in range(vocab_size)], np.bytes_)
+
+    def spell(ids: np.ndarray) -> str:
+        return digits[ids].tobytes().translate(None, b"\0").decode()[:-2]
+
+    places = progress_bar("Writing", "rows", iterable=range(len(corpus)), leave=False, delay=1)
+    with replacing(file) as stream:
+        for place in places:
+            parts = corpus.example(place)._asdict().items()
+            ids = ", ".join(f'"{key}": [{spell(part)}]' for key, part in parts)
+            stream.write(f"{to_json(corpus.origin(place))[:-1]}, {ids}}}\n")

@@ -1,0 +1,88 @@
+"""How a training run's start and end reach its folder and its tracker."""
+
+import os
+import secrets
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+from orpo_exp.config.settings import Config
+from orpo_exp.console import notice, say
+from orpo_exp.errors import Diverged, Interrupted, explain, first_line
+from orpo_exp.hf.export import save_base
+from orpo_exp.hf.model_card import earlier_stages
+from orpo_exp.parallel import hosts
+from orpo_exp.reporting.trackers import RunInfo, Tracker, start_tracker
+from orpo_exp.reporting.write import write_run_report
+from orpo_exp.storage.paths import local_folder
+from orpo_exp.storage.run_folder import RunFolder
+from orpo_exp.storage.summary import Status
+from orpo_exp.tasks.inputs import Inputs
+from orpo_exp.tasks.job import Job
+from orpo_exp.training.resume import code_fingerprints
+
+
+def open_run(job: Job, folder: RunFolder, inputs: Inputs, total_steps: int, **fields: Any) -> None:
+    """`fields` are more of the summary's."""
+    if not len(inputs.held_out):
+        notice("nothing is held out, so evaluation is skipped. See data.eval_fraction.")
+    fields |= {
+        "status": Status.RUNNING,
+        "total_steps": total_steps,
+        "model": inputs.model.record(),
+        "earlier_stages": earlier_stages(inputs.model),
+        "held_out": inputs.held_out.corpus.fingerprint,
+        "code": code_fingerprints(inputs.config),
+    }
+    if folder.summary.is_training_run:
+        if folder.summary.stopped_early and total_steps != folder.summary.total_steps:
+            fields["stopped_early"] = None
+        folder.update_summary(error=None, **fields)
+    else:
+        asked = None if job.trial else os.environ.get("WANDB_RUN_ID")  # Trials must not share one.
+        run_id = hosts.on_main("run named", lambda: asked or secrets.token_hex(6))
+        folder.start_summary(task="train", id=run_id, step=0, **fields)
+    folder.write_config(inputs.config.as_dict())
+    inputs.list_lost_rows(folder)
+    chat, facts = inputs.chat, inputs.corpus.facts
+    template = chat.template if facts.used_template or not chat.is_built_in else None
+    save = partial(save_base, inputs.model, chat.tokenizer, template, facts.end_ids)
+    folder.write(folder.base.name, save)
+
+
+def run_info(job: Job, config: Config, folder: RunFolder) -> RunInfo:
+    return RunInfo(folder.summary.id, local_folder(folder.path), config.as_dict(), job.trial)
+
+
+@contextmanager
+def recorded(job: Job, config: Config, folder: RunFolder) -> Iterator[Tracker]:
+    """Starts the tracker, and sees that the folder and the tracker learn how the run ended."""
+    resume_hint = job.resume_hint.replace("{run_dir}", shlex.quote(str(folder.path)))
+    say(f"To resume this run: {resume_hint}")
+    tracker = Tracker()
+    try:
+        if hosts.is_main():
+            tracker = start_tracker(config.tracker, run_info(job, config, folder))
+        yield tracker
+        _record_ending(folder, Status.FINISHED)
+    except (Interrupted, KeyboardInterrupt) as stop:
+        _record_ending(folder, Status.INTERRUPTED)
+        stop.args = (f"{str(stop) or 'Stopped.'} To resume: {resume_hint}",)
+        if isinstance(stop, KeyboardInterrupt) and hosts.count() == 1:
+            raise Interrupted(*stop.args) from None
+        raise
+    except Exception as error:
+        status = Status.DIVERGED if isinstance(error, Diverged) else Status.FAILED
+        with suppress(OSError):  # The disk may be what failed.
+            _record_ending(folder, status, error=explain(error) or first_line(error))
+        raise
+    finally:
+        tracker.finish(folder.summary.as_dict())
+
+
+def _record_ending(folder: RunFolder, status: Status, **fields: Any) -> None:
+    folder.record_ending(status=status, **fields)
+    if status in (Status.FINISHED, Status.DIVERGED) and hosts.is_main():
+        write_run_report(folder)

@@ -1,0 +1,150 @@
+"""`task=train`: sets a run up or takes it up again, runs the loop, and exports."""
+
+import math
+from dataclasses import asdict, replace
+from functools import partial
+
+import numpy as np
+
+from orpo_exp.console import say
+from orpo_exp.data.stream import Stream
+from orpo_exp.errors import Diverged, OrpoError
+from orpo_exp.evaluation.held_out import Evaluation
+from orpo_exp.evaluation.labels import Labels
+from orpo_exp.evaluation.reference import reference_scores
+from orpo_exp.parallel import hosts
+from orpo_exp.parallel.mesh import make_mesh
+from orpo_exp.reporting.outcome import print_outcome
+from orpo_exp.reporting.trackers import Tracker
+from orpo_exp.storage.run_folder import RunFolder
+from orpo_exp.storage.summary import Status
+from orpo_exp.tasks.export import export_run
+from orpo_exp.tasks.inputs import Inputs, load_inputs
+from orpo_exp.tasks.job import Job
+from orpo_exp.tasks.recording import open_run, recorded, run_info
+from orpo_exp.training import hooks
+from orpo_exp.training.callbacks import Callbacks
+from orpo_exp.training.checkpoint import Checkpoints
+from orpo_exp.training.layout import Layout, Workload
+from orpo_exp.training.loop import Hook, Loop
+from orpo_exp.training.memory import advising
+from orpo_exp.training.resume import check_resumable, identify, resumed_state
+from orpo_exp.training.setup import check_loss, make_layout, with_device_defaults
+from orpo_exp.training.state import initial_weights
+from orpo_exp.training.stepper import Stepper
+
+
+def run(job: Job, folder: RunFolder) -> None:
+    mesh = make_mesh(**asdict(job.config.mesh))
+    check_loss(job.config)
+    inputs = load_inputs(job)
+    inputs = replace(inputs, config=with_device_defaults(inputs.config))
+    inputs.require_same_on_hosts()
+    config, programs, is_new = (
+        inputs.config,
+        job.shared.programs,
+        not folder.summary.is_training_run,
+    )
+    stream = Stream(inputs.train, config.train.batch_size, config.train.seed, config.data.shuffle)
+    total_steps = config.train.steps or math.ceil(config.train.epochs * stream.steps_per_epoch)
+    _check_plan(inputs, total_steps)
+    identity = identify(config, inputs.contents())
+    if not is_new:
+        check_resumable(folder, config, identity, total_steps)
+        if _is_over(job, folder, total_steps):
+            return
+
+    checks, labels = inputs.check(job.shared), inputs.labels(inputs.held_out)
+    layout = make_layout(config, inputs.model, mesh, _workload(inputs, labels), programs)
+    load = partial(initial_weights, inputs.model, layout.architecture, mesh, config.train.seed)
+    with advising(config, layout), hosts.together("loaded"):  # Bad weights must leave no run.
+        start = load() if is_new else None
+    open_run(job, folder, inputs, total_steps, identity=identity, **checks)
+
+    keep = partial(hooks.steps_to_keep, config, folder)
+    with (
+        recorded(job, config, folder) as tracker,
+        Checkpoints(folder.checkpoints, programs, keep) as checkpoints,
+        hosts.together("trained"),
+        advising(config, layout),
+    ):
+        callbacks = Callbacks(config.train.callbacks, run_info(job, config, folder))
+        hosts.barrier("started")  # If process 0 has failed, the others must not use their devices.
+        reference = held_out_reference = None
+        if layout.loss.needs_reference:
+            reference, held_out_reference = reference_scores(
+                folder, layout, stream, total_steps, inputs.held_out, lambda: start or load()
+            )
+        state = resumed_state(config, layout, checkpoints, start, load)
+        folder.rewind(int(state.step))
+        evaluation = Evaluation(
+            *(config, inputs.held_out, inputs.chat, inputs.corpus.facts, labels),
+            *(held_out_reference, layout, folder, tracker.log_table),
+        )
+        state = Loop(
+            Stepper(config, layout, stream, total_steps, reference),
+            state,
+            total_steps,
+            _hooks(inputs, layout, folder, checkpoints, tracker, callbacks, evaluation),
+            folder.summary.stopped_early,
+        ).run()
+        export_run(folder, checkpoints, config, programs, state.params, inputs.model)
+    print_outcome(folder)
+
+
+def _hooks(
+    inputs: Inputs,
+    layout: Layout,
+    folder: RunFolder,
+    checkpoints: Checkpoints,
+    tracker: Tracker,
+    callbacks: Callbacks,
+    evaluation: Evaluation,
+) -> list[Hook]:
+    train = inputs.config.train
+    wanted = [
+        callbacks if train.callbacks else None,
+        hooks.Logging(folder.log),
+        hooks.Logging(tracker.log),
+        hooks.DivergenceCheck(folder, checkpoints),
+        hooks.ProgressBar(),
+        hooks.Profiler(folder) if train.profile else None,
+        evaluation if len(inputs.held_out) else None,
+        hooks.Patience(folder, train.patience) if train.patience else None,
+        hooks.Checkpointing(inputs.config, folder, checkpoints, layout),
+    ]
+    return [hook for hook in wanted if hook is not None]
+
+
+def _check_plan(inputs: Inputs, total_steps: int) -> None:
+    if not len(inputs.train):
+        raise OrpoError(
+            f"Every prompt of {inputs.corpus.name} was held out, which leaves nothing to train on. "
+            "Lower data.eval_fraction, or set it to 0."
+        )
+    wanted, patience = inputs.config.export.step, inputs.config.train.patience
+    if (wanted == "best" or patience) and not len(inputs.held_out):
+        raise OrpoError(
+            f"{'train.patience' if patience else 'export.step=best'} needs held-out data, and "
+            "there is none. Raise data.eval_fraction, or set data.eval_path."
+        )
+    if isinstance(wanted, int) and wanted > total_steps:
+        raise OrpoError(f"export.step={wanted} is past the last step. Use {total_steps} or less.")
+
+
+def _is_over(job: Job, folder: RunFolder, total_steps: int) -> bool:
+    status = folder.summary.status if folder.summary.total_steps == total_steps else None
+    if status == Status.DIVERGED and job.trial is not None:  # It would only do so again.
+        raise Diverged(folder.summary.error)
+    if status == Status.FINISHED:
+        say(f"The run in {folder.path} is already finished, and stays as it is.")
+        if job.trial is None:
+            say("More steps or epochs would reopen it, and task=export exports it again.")
+    return status == Status.FINISHED
+
+
+def _workload(inputs: Inputs, labels: Labels | None) -> Workload:
+    trained, others = inputs.train.index["lengths"], [inputs.held_out.index["lengths"]]
+    others += [] if labels is None else [labels.longest]
+    batch_size = min(inputs.config.train.batch_size, len(trained))
+    return Workload(trained, np.concatenate([trained, *others]), batch_size)

@@ -1,0 +1,1 @@
+"""The step, the loop and its hooks, the optimiser, checkpoints and resuming."""

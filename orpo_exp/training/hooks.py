@@ -1,0 +1,157 @@
+"""What hangs on the loop: the log, the bar, the profiler, checkpoints, and reasons to stop."""
+
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+from orpo_exp.config.settings import Config
+from orpo_exp.console import describe, progress_bar, say
+from orpo_exp.errors import Diverged
+from orpo_exp.storage.paths import local_folder
+from orpo_exp.storage.run_folder import RunFolder
+from orpo_exp.training.checkpoint import LARGEST_WEIGHT, Checkpoints
+from orpo_exp.training.layout import Layout
+from orpo_exp.training.loop import Hook, Loop
+
+# A run has diverged when its chosen answers' log-probability is this many times lower than both
+# a uniform guess's and the run's own first value.
+_DIVERGENCE_FACTOR = 10
+
+
+@dataclass
+class Logging(Hook):
+    """Gives each line of metrics to the run folder, or to a tracker."""
+
+    log: Callable[[str, int, dict[str, Any]], None]
+
+    def on_metrics(self, loop: Loop, split: str, metrics: dict[str, Any]) -> None:
+        self.log(split, loop.step, metrics)
+
+
+class ProgressBar(Hook):
+    def before_step(self, loop: Loop) -> None:
+        if loop.step == loop.first_step:  # So the time left doesn't count the first evaluation.
+            bar = progress_bar("Training", "step", initial=loop.step, total=loop.total_steps)
+            self.bar = loop.resources.enter_context(bar)
+
+    def on_metrics(self, loop: Loop, split: str, metrics: dict[str, Any]) -> None:
+        if split == "eval":
+            say(f"Step {loop.step}, held out: {describe(metrics)}")
+        else:
+            self.bar.set_postfix_str(describe(metrics), refresh=False)
+            self.bar.update()
+
+
+@dataclass
+class Profiler(Hook):
+    """Traces the second and third steps of this job. The first one compiles."""
+
+    folder: RunFolder
+    tracing: ExitStack = field(default_factory=ExitStack)
+
+    def before_step(self, loop: Loop) -> None:
+        done = loop.step - loop.first_step
+        if done == min(1, loop.total_steps - loop.first_step - 1):
+            target = local_folder(self.folder.path) / "profile"
+            say(f"Tracing into {target}. View it with XProf or TensorBoard.")
+            loop.resources.enter_context(self.tracing).enter_context(jax.profiler.trace(target))
+        elif done == 3:
+            self.tracing.close()
+
+
+@dataclass
+class DivergenceCheck(Hook):
+    folder: RunFolder
+    checkpoints: Checkpoints
+
+    def on_metrics(self, loop: Loop, split: str, metrics: dict[str, Any]) -> None:
+        for name in ("loss", "grad_norm"):
+            if not math.isfinite(metrics.get(name, 0)):
+                cause = f"{split} {name} is {metrics[name]}, not finite"
+                raise _diverged(loop, self.checkpoints, cause)
+        # Normalisation can keep a wrecked model's loss finite, and its accuracy is then luck.
+        guess = -math.log(loop.state.architecture.spec.vocab_size)
+        start = self.folder.metrics[0]["logps/chosen"] or guess
+        if metrics["logps/chosen"] < _DIVERGENCE_FACTOR * min(guess, start):
+            cause = f"{split} logps/chosen is {metrics['logps/chosen']:.3g}"
+            raise _diverged(loop, self.checkpoints, cause)
+
+
+@dataclass
+class Patience(Hook):
+    """It reads only the logged evaluations, so a resumed run stops where an unbroken one does."""
+
+    folder: RunFolder
+    evaluations: int
+
+    def on_start(self, loop: Loop) -> None:
+        self.after_step(loop)
+
+    def after_step(self, loop: Loop) -> None:
+        if self.folder.metrics[-1]["split"] != "eval":
+            return
+        steps = self.folder.evaluations()
+        best = self.folder.best_step(steps) or 0
+        if (since := sum(step > best for step in steps)) >= self.evaluations:
+            loop.finish_here(f"{since} evaluation(s) have not beaten that of step {best}")
+
+
+@dataclass
+class Checkpointing(Hook):
+    """It must follow the evaluation, so that it knows the best step."""
+
+    config: Config
+    folder: RunFolder
+    checkpoints: Checkpoints
+    layout: Layout
+
+    def on_start(self, loop: Loop) -> None:
+        self.saved_step = loop.step or None
+        loop.resources.callback(self.layout.release)
+
+    def after_step(self, loop: Loop) -> None:
+        self.checkpoints.raise_failure()
+        wanted, train = self.config.export.step, self.config.train
+        if wanted == "best" and loop.is_due(train.eval_every):
+            wanted = self.folder.best_step(self.folder.evaluations().keys() - {0}) or wanted
+        if loop.step == wanted or loop.is_due(train.checkpoint_every):
+            self._save(loop)
+
+    def on_exit(self, loop: Loop) -> None:
+        if loop.step != self.saved_step and (loop.step or loop.is_finished):
+            self._save(loop)
+        elif loop.early_stop:
+            self.folder.update_summary(stopped_early=loop.early_stop)
+        self.checkpoints.wait()
+
+    def _save(self, loop: Loop) -> None:
+        self.layout.release()  # A save needs memory of its own.
+        self.folder.flush_metrics()
+        if loop.early_stop:  # A run that resumes from this checkpoint must end here too.
+            self.folder.update_summary(stopped_early=loop.early_stop)
+        # A step reports the loss before its update, so the update may still have overflowed.
+        if not self.checkpoints.save(loop.state):
+            cause = f"a weight is not finite, or above {LARGEST_WEIGHT:g}"
+            raise _diverged(loop, self.checkpoints, cause)
+        self.saved_step = loop.step
+        self.folder.update_summary(step=loop.step)
+
+
+def steps_to_keep(config: Config, folder: RunFolder, steps: list[int]) -> set[int]:
+    latest = sorted(steps)[-config.train.keep_checkpoints :]  # 0 keeps them all.
+    wanted = (folder.best_step(steps), config.export.step)
+    return {*latest, *(step for step in steps if step in wanted)}
+
+
+def _diverged(loop: Loop, checkpoints: Checkpoints, cause: str) -> Diverged:
+    checkpoints.wait()
+    steps = checkpoints.steps()
+    kept = f"The checkpoint of step {steps[-1]} is kept." if steps else "It has no checkpoint."
+    return Diverged(
+        f"The run diverged at step {loop.step}: {cause}. {kept} "
+        "Try a lower optim.lr or loss.beta, in a new run_dir."
+    )

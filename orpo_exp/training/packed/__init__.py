@@ -1,0 +1,1 @@
+"""The packed layout: many pairs in a row, and each prompt once."""

@@ -1,0 +1,171 @@
+"""From a padded batch to per-pair scores: the plain reference for the packed layout."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from orpo_exp.losses import LossConfig
+from orpo_exp.training.padded.collate import LABEL_PAD, filler_for
+from orpo_exp.training.state import TrainState
+from orpo_exp.types import REFERENCE_KEYS, Array, Prompts, Scores, TokenRows, Totals
+
+Batch = Mapping[str, Any]
+Forward = Callable[[TrainState, Batch], tuple]
+
+
+def concatenated_inputs(batch: Batch, is_encoder_decoder: bool = False) -> dict[str, jax.Array]:
+    """Each `chosen_X` stacked above its `rejected_X`, as `concatenated_X`, padded to one width."""
+    return _concatenate(batch, is_encoder_decoder, LABEL_PAD, 0, 0)
+
+
+def _concatenate(
+    batch: Batch, is_encoder_decoder: bool, label_pad: int, token_pad: int, least_width: int
+) -> dict[str, jax.Array]:
+    sides = {
+        key.removeprefix("chosen_"): (value, batch[key.replace("chosen", "rejected", 1)])
+        for key, value in batch.items()
+        if key.startswith("chosen_") and hasattr(value, "shape")
+    }
+    widths = [x.shape[1] for both in sides.values() for x in both if x.ndim > 1]
+    width = max([least_width, *widths])
+    stacked = {}
+    for name, both in sides.items():
+        filler = filler_for(f"_{name}", label_pad, label_pad if is_encoder_decoder else token_pad)
+        stacked[f"concatenated_{name}"] = jnp.concatenate([_widen(x, width, filler) for x in both])
+    if is_encoder_decoder:
+        for name in ("input_ids", "attention_mask"):
+            prompts = batch[f"prompt_{name}"]
+            again = prompts[: len(batch["rejected_labels"])]  # SFT's step has no rejected rows.
+            stacked[f"concatenated_{name}"] = jnp.concatenate([prompts, again])
+    return stacked
+
+
+def _widen(x: Array, width: int, filler: int) -> Array:
+    if x.ndim < 2:
+        return x
+    return jnp.pad(x, ((0, 0), (0, width - x.shape[1])), constant_values=filler)
+
+
+def get_batch_logps(
+    logits: Array,
+    labels: Array,
+    average_log_prob: bool = False,
+    label_pad_token_id: int = LABEL_PAD,
+    is_encoder_decoder: bool = False,
+) -> jax.Array:
+    """Each sequence's summed or mean log-probability of its labels, in float32.
+
+    `logits` is [sequences, length, vocabulary] and `labels` [sequences, length]. A decoder's logits
+    predict the next position's label.
+    """
+    if logits.shape[:-1] != labels.shape:
+        raise ValueError(f"Logits {logits.shape} and labels {labels.shape} don't match in shape.")
+    if not is_encoder_decoder:
+        labels = _next(labels, label_pad_token_id)
+    scored = labels != label_pad_token_id
+    logits = jnp.asarray(logits, jnp.float32)
+    picked = jnp.take_along_axis(logits, jnp.where(scored, labels, 0)[..., None], axis=-1)[..., 0]
+    sums = jnp.where(scored, picked - jax.nn.logsumexp(logits, axis=-1), 0).sum(axis=-1)
+    return sums / jnp.maximum(scored.sum(axis=-1), 1) if average_log_prob else sums
+
+
+def _next(labels: Array, label_pad: int) -> jax.Array:
+    """Shifting the labels, rather than the logits, saves a copy of the logits."""
+    return jnp.pad(labels[:, 1:], ((0, 0), (0, 1)), constant_values=label_pad)
+
+
+def concatenated_forward(
+    state: TrainState,
+    batch: Batch,
+    is_encoder_decoder: bool,
+    label_pad_token_id: int,
+    padding_value: int | None,
+    max_length: int | None = None,
+) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array, jax.Array]:
+    """One forward pass over both sides, giving
+
+    (chosen mean logps, rejected mean logps, chosen logits, rejected logits, the chosen sequences'
+    NLL over prompt and answer, next-token accuracy on the chosen answers).
+
+    A batch narrower than `max_length` is padded to it, for a fixed shape. Nothing is ever cut.
+    """
+    if padding_value is None:
+        raise ValueError("padding_value is None. Pass the tokenizer's pad or end token id.")
+    if bool(is_encoder_decoder) != _has_encoder(state):
+        kind = "an encoder-decoder" if _has_encoder(state) else "a decoder-only model"
+        raise ValueError(f"is_encoder_decoder is {is_encoder_decoder}, but the state holds {kind}.")
+    pad, pairs = label_pad_token_id, len(batch["chosen_labels"])
+    both = _concatenate(batch, is_encoder_decoder, pad, padding_value, max_length or 0)
+    real = both["concatenated_attention_mask"] != 0  # [2 * pairs, length]
+    tokens, labels = jnp.where(real, both["concatenated_input_ids"], 0), both["concatenated_labels"]
+    positions, length = jnp.maximum(jnp.cumsum(real, axis=1) - 1, 0), real.shape[1]
+
+    # From here on, a label stands where it is predicted.
+    if encoder := state.architecture.spec.encoder:
+        inputs = _behind_encoder(tokens, positions, real, labels, encoder.start_id)
+        likely = labels[:pairs]
+    else:  # Padding takes no position, and is visible only to itself.
+        inputs = TokenRows(tokens, positions, jnp.where(real, length, jnp.arange(length) + 1))
+        labels = _next(jnp.where(_is_predicted(real), labels, pad), pad)
+        likely = _next(jnp.where(_is_predicted(real), tokens, pad)[:pairs], pad)
+    model = state.model
+    logits = model.logits(model(inputs))
+    logps = get_batch_logps(logits, labels, True, pad, is_encoder_decoder=True)
+
+    likelihood = get_batch_logps(logits[:pairs], likely, False, pad, is_encoder_decoder=True)
+    nll = -likelihood.sum() / jnp.maximum((likely != pad).sum(), 1)
+    scored = labels[:pairs] != pad
+    correct = scored & (logits[:pairs].argmax(axis=-1) == labels[:pairs])
+    accuracy = correct.sum() / jnp.maximum(scored.sum(), 1)
+    return logps[:pairs], logps[pairs:], logits[:pairs], logits[pairs:], nll, accuracy
+
+
+def _behind_encoder(
+    prompts: jax.Array, positions: jax.Array, real: jax.Array, labels: jax.Array, start_id: int
+) -> TokenRows:
+    """The decoder reads the answers, one place late."""
+    rows, length = labels.shape
+    tokens = jnp.pad(jnp.maximum(labels[:, :-1], 0), ((0, 0), (1, 0)), constant_values=start_id)
+    spans = [(jnp.zeros_like(positions), real * size) for size in (real.shape[1], length)]
+    places = jnp.tile(jnp.arange(length), (rows, 1))
+    return TokenRows(
+        tokens, places, jnp.full_like(places, length), Prompts(prompts, positions, *spans)
+    )
+
+
+def _has_encoder(state: TrainState) -> bool:
+    return state.architecture.spec.encoder is not None
+
+
+def _is_predicted(real: jax.Array) -> jax.Array:
+    """The real tokens that follow another: all but each sequence's first."""
+    return real & jnp.pad(real[:, :-1], ((0, 0), (1, 0)))
+
+
+def _token_counts(state: TrainState, batch: Batch, side: str) -> tuple[jax.Array, jax.Array]:
+    """Each sequence's predicted tokens, and how many of those are the answer's: [pairs]."""
+    predicted = is_answer = jnp.asarray(batch[f"{side}_labels"]) >= 0
+    if not _has_encoder(state):
+        predicted = _is_predicted(jnp.asarray(batch[f"{side}_attention_mask"]) != 0)
+    return predicted.sum(axis=1), (predicted & is_answer).sum(axis=1)
+
+
+def padded_totals(state: TrainState, batch: Batch, loss: LossConfig) -> Totals:
+    sequence, answer = _token_counts(state, batch, "chosen")
+    counts = (answer > 0, sequence if loss.scores_prompt else answer, answer)
+    return Totals(*(jnp.maximum(count.sum(), 1) for count in counts))
+
+
+def score_padded(state: TrainState, batch: Batch, forward: Forward, loss: LossConfig) -> Scores:
+    """Undo `forward`'s means over this batch, so that they can be taken over a whole step."""
+    chosen, rejected, _, _, nll, accuracy = forward(state, batch)
+    sequence, answer = _token_counts(state, batch, "chosen")
+    nll_sum = nll * sequence.sum() if loss.scores_prompt else -(chosen * answer).sum()
+    lengths = jnp.stack([answer, _token_counts(state, batch, "rejected")[1]], axis=1)
+    known = [batch[key] for key in REFERENCE_KEYS if key in batch]
+    reference = jnp.stack(known, axis=1) if len(known) == 2 else None
+    return Scores(
+        chosen, rejected, answer > 0, nll_sum, accuracy * answer.sum(), lengths, reference
+    )

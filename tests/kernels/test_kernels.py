@@ -1,0 +1,121 @@
+"""The tiled operations against their plain definitions, values and gradients."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from orpo_exp.kernels import logprobs, tiled
+from orpo_exp.kernels.mask import Buckets, SoftCap, causal_mask
+from orpo_exp.kernels.splash import splash_attention
+from orpo_exp.training.packed.pack import pack
+from orpo_exp.training.packed.row_plan import Microbatch, Shape
+from orpo_exp.types import Example
+
+
+def assert_same_value_and_gradients(ours, plain, *inputs):
+    def probe(function):
+        def run(*inputs):
+            value, backward = jax.vjp(function, *inputs)
+            return value, backward(jnp.cos(jnp.arange(value.size)).reshape(value.shape))
+
+        return jax.tree.leaves(jax.jit(run)(*inputs))
+
+    for found, expected in zip(probe(ours), probe(plain), strict=True):
+        np.testing.assert_allclose(found, expected, atol=3e-5)
+
+
+def packed_mask(length, longest, window=None):
+    """Two rows, one of three pairs and one of a single pair."""
+    random = np.random.RandomState(0)
+    examples = [
+        Example(*(np.ones(n, int) for n in random.randint(1, longest, 3))) for _ in range(4)
+    ]
+    rows = pack(examples, Microbatch(Shape(length), [[0, 1, 2], [3]])).inputs
+    return causal_mask(rows)._replace(window=window and jnp.int32(window))
+
+
+def plain_attention(mask, adjust, query, key, value, table=None):
+    key, value = (jnp.repeat(x, query.shape[2] // x.shape[2], axis=2) for x in (key, value))
+    scores = jnp.einsum("rqhd,rkhd->rhqk", query, key)
+    scores = adjust(scores, table, mask) if adjust else scores
+    weights = jax.nn.softmax(jnp.where(mask.visible()[:, None], scores, -jnp.inf))
+    return jnp.einsum("rhqk,rkhd->rqhd", weights, value)
+
+
+def normal(*shapes, scale=1.0):
+    random = np.random.RandomState(0)
+    return [random.normal(0, scale, shape).astype(np.float32) for shape in shapes]
+
+
+@pytest.mark.parametrize(
+    ("window", "adjust"), [(None, None), (5, SoftCap(2.0)), (None, Buckets(8, 20, False))]
+)
+def test_tiled_attention(window, adjust, monkeypatch):
+    monkeypatch.setattr(tiled, "tile_size", lambda: 8)
+    mask = packed_mask(99, 12, window)
+    assert tiled.plan_tiles(mask).counts.sum() < 13 * 14 / 2 / 2  # Half of even the causal tiles.
+
+    def ours(query, key, value, table):
+        return tiled.tiled_attention(query, key, value, mask, table, adjust)
+
+    inputs = normal(*((2, 99, heads, 4) for heads in (6, 2, 2)), (8, 6))
+    assert_same_value_and_gradients(ours, partial(plain_attention, mask, adjust), *inputs)
+
+
+@pytest.mark.parametrize(("window", "cap", "num_kv_heads"), [(None, None, 2), (40, 2.0, 1)])
+def test_splash_attention_in_interpret_mode(window, cap, num_kv_heads):
+    mask = packed_mask(360, 48, window)  # Three blocks, the last of them partly added.
+    assert mask.visible()[0, 128:, :128].any()
+    ours = partial(splash_attention, mask=mask, soft_cap=cap, interpret=True)
+    inputs = normal(*((2, 360, heads, 128) for heads in (4, num_kv_heads, num_kv_heads)), scale=0.4)
+    plain = partial(plain_attention, mask, cap and SoftCap(cap))
+    assert_same_value_and_gradients(ours, plain, *inputs)
+
+
+def test_scores_are_never_held_whole():
+    length, heads = 4096, 4
+    mask = packed_mask(length, 400)
+
+    def total(x):
+        return tiled.tiled_attention(x, x, x, mask, None, None).sum()
+
+    compiled = jax.jit(jax.grad(total)).lower(jnp.ones((2, length, heads, 8))).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < length * length
+
+
+@pytest.mark.parametrize("kept_bytes", [0, 2**20])
+@pytest.mark.parametrize(("share", "cap"), [(1.0, None), (0.3, 3.0), (0.0, None)])
+def test_chunked_logprobs(share, cap, kept_bytes, monkeypatch):
+    monkeypatch.setattr(logprobs, "_KEPT_BYTES", kept_bytes)
+    monkeypatch.setattr(logprobs, "tile_shape", lambda vocab: (8, 16))  # Neither divides.
+    random = np.random.RandomState(0)
+    hidden, head = (random.normal(size=s).astype(np.float32) for s in ((2, 29, 6), (45, 6)))
+    guesses = (hidden @ head.T).argmax(-1)
+    targets = np.where(random.rand(2, 29) < 0.3, guesses, random.randint(0, 45, (2, 29)))
+    wanted = random.rand(2, 29) < share
+
+    def plain(hidden, head):
+        every = jax.nn.log_softmax(SoftCap(cap)(hidden @ head.T) if cap else hidden @ head.T)
+        return wanted * jnp.take_along_axis(every, targets[..., None], -1)[..., 0]
+
+    def ours(hidden, head):
+        return logprobs.target_logprobs(hidden, head, targets, wanted, cap)
+
+    assert_same_value_and_gradients(lambda *inputs: ours(*inputs)[0], plain, hidden, head)
+    np.testing.assert_array_equal(ours(hidden, head)[1], wanted & (targets == guesses))
+
+
+def test_large_logits_are_never_held_whole():
+    tokens, vocab = 2048, 32768  # More than a CPU keeps.
+    targets = np.zeros((1, tokens), np.int32)
+
+    def total(hidden, head):
+        return logprobs.target_logprobs(hidden, head, targets, targets == 0)[0].sum()
+
+    gradient = jax.jit(jax.grad(total, (0, 1))).lower(
+        jnp.ones((1, tokens, 8)), jnp.ones((vocab, 8))
+    )
+    assert gradient.compile().memory_analysis().temp_size_in_bytes < tokens * vocab * 4 / 10

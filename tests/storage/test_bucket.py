@@ -1,0 +1,105 @@
+"""A run folder on gs://, against a fake store.
+
+Google's clients look for a cloud metadata address, so the test runs itself again in a network
+namespace that has only loopback.
+"""
+
+import fcntl
+import json
+import os
+import shutil
+import socket
+import struct
+import subprocess
+import sys
+from contextlib import nullcontext
+
+import pytest
+from safetensors.numpy import load
+
+from orpo_exp.errors import OrpoError
+from orpo_exp.storage import lock
+from tests.fake_store import FakeStore
+from tests.helpers import arguments, command, finish, metrics, on_hosts, run, start, weights
+
+SETTINGS = (
+    "train.steps=40 train.batch_size=6 optim.lr=1e-3 optim.schedule=constant loss=dpo "
+    "data.eval_fraction=0.3 train.checkpoint_every=10 train.keep_checkpoints=1"
+)
+ISOLATE = ["unshare", "--map-root-user", "--net"]
+
+
+def test_a_run_on_a_bucket(model, pairs, tmp_path, request):
+    if [name for _, name in socket.if_nameindex()] == ["lo"] and os.environ.get(
+        "ORPO_EXP_ISOLATED"
+    ):
+        return check_a_run(model, pairs, tmp_path)
+    if not shutil.which("unshare") or subprocess.run([*ISOLATE, "true"]).returncode:
+        pytest.skip("needs a network namespace")
+    if os.environ.get("ORPO_EXP_ISOLATED"):
+        pytest.skip("this kernel's namespaces have more than loopback")
+    again = [sys.executable, "-m", "pytest", "-n0", "-p", "no:cacheprovider", request.node.nodeid]
+    environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
+    done = subprocess.run(
+        [*ISOLATE, *again],
+        cwd=request.config.rootpath,
+        env=environment | {"ORPO_EXP_ISOLATED": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert "1 passed" in done.stdout, done.stdout[-6000:]
+    return None
+
+
+def check_a_run(model, pairs, tmp_path):
+    with socket.socket() as probe:  # A new namespace's loopback is down.
+        fcntl.ioctl(probe, 0x8914, struct.pack("16sH14x", b"lo", 0x41))
+    store = FakeStore()
+    redirected = {
+        "STORAGE_EMULATOR_HOST": store.url,
+        "TENSORSTORE_GCS_HTTP_URL": store.url,
+        "NO_GCE_CHECK": "true",
+        "FSSPEC_GCS_TOKEN": "anon",
+        "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
+        "cwd": tmp_path,
+    }
+    words = arguments("gs://bucket/run", model, pairs, SETTINGS, "tracker=wandb")
+
+    killed = start(*words, **redirected)
+    while killed.poll() is None and not any("checkpoints/20/" in name for name in [*store.objects]):
+        with pytest.raises(subprocess.TimeoutExpired):
+            killed.wait(0.01)
+    killed.kill()
+    finish(killed, -9)
+    assert "Resuming after step" in on_hosts(*words, **redirected)[0]
+
+    local = run(tmp_path / "local", model, pairs, SETTINGS)
+    lines = map(json.loads, store.read("run/metrics.jsonl").splitlines())
+    losses = [line["loss"] for line in lines if line["split"] == "train"]
+    assert losses == pytest.approx([line["loss"] for line in metrics(local)], rel=1e-3)
+    for name, value in load(store.read("run/export/model.safetensors")).items():
+        assert value == pytest.approx(weights(local)[name], abs=1e-3)
+    assert json.loads(store.read("run/summary.json"))["status"] == "finished"
+    assert b"<svg" in store.read("run/report.html")
+    assert {name.split("/")[2] for name in store.objects if "/checkpoints/" in name} == {"40"}
+    assert store.unsupported == []
+    assert [path.name for path in tmp_path.iterdir()] == ["local"]
+
+    scored = arguments("gs://bucket/scores", "gs://bucket/run/export", pairs, "task=eval")
+    command("-m", *scored, "loss.beta=1,2", **redirected)
+    assert len(store.read("scores/trial_1/scores.jsonl").splitlines()) == 28
+    assert store.read("scores/leaderboard.csv").count(b"finished") == 2
+
+
+@pytest.mark.parametrize("is_alive", [True, False])
+def test_a_lease_refuses_a_second_job_only_while_the_first_lives(is_alive, tmp_path, monkeypatch):
+    monkeypatch.setattr(lock, "_LEASE_SECONDS", 0.25)
+    (tmp_path / ".lease").write_text("left by a killed job")
+    refused = pytest.raises(OrpoError, match="Another job")
+    with (
+        lock._lease(tmp_path) if is_alive else nullcontext(),
+        refused if is_alive else nullcontext(),
+        lock._lease(tmp_path),
+    ):
+        assert (tmp_path / ".lease").read_text() != "left by a killed job"
+    assert not (tmp_path / ".lease").exists()
