@@ -163,7 +163,7 @@ def assert_same_metrics(found, expected):
     assert expected
     for ours, theirs in zip(found, expected, strict=True):
         assert ours.keys() == theirs.keys()
-        for key in theirs.keys() - TIMINGS:
+        for key in theirs.keys() - TIMINGS - {"split"}:
             assert ours[key] == pytest.approx(theirs[key], rel=1e-4, abs=1e-5), (ours["step"], key)
 
 

@@ -68,7 +68,7 @@ def with_tuning(overrides: Sequence[str], load: Callable[[list[str]], DictConfig
     return [*overrides, "tuning=demo"] if path == DEMO and not is_chosen else list(overrides)
 
 
-def refuse_sweep(hydra: DictConfig, remedy: str) -> None:
+def refuse_sweep(hydra: Any, remedy: str) -> None:
     """A single job would ignore a sweep's values."""
     if name := hydra.runtime.choices.get("sweep"):
         raise OrpoError(f"sweep={name} describes several runs. {remedy}")

@@ -27,13 +27,19 @@ from orpo_exp.tasks.job import Job
 class _Task(TrialRunner):
     """Hydra's task function. Only the composed config tells whether it is a sweep."""
 
+    exit_status = 0  # Of a single job. Hydra drops its result, and adds noise to its errors.
+
     def __call__(self, composed: DictConfig) -> Outcome:
         quieten_libraries()  # A launcher may have started a new process.
         if HydraConfig.get().mode == RunMode.MULTIRUN:
             return super().__call__(composed)
-        refuse_sweep(HydraConfig.get(), "Add -m to run them.")  # type: ignore[arg-type]
+        outcome = reporting_errors(partial(self._run_alone, composed))
+        self.exit_status = outcome.exit_status
+        return outcome
+
+    def _run_alone(self, composed: DictConfig) -> None:
+        refuse_sweep(HydraConfig.get(), "Add -m to run them.")
         run_job(Job(to_config(composed), f"{self.again} run_dir={{run_dir}}"))
-        return Outcome(0)
 
 
 def launch(arguments: Arguments) -> int:
@@ -42,10 +48,11 @@ def launch(arguments: Arguments) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves its errors to us.
     sweep.register()
-    return reporting_errors(partial(_run_hydra, arguments)).exit_status
+    task = _Task(arguments)
+    return reporting_errors(partial(_run_hydra, arguments, task)).exit_status or task.exit_status
 
 
-def _run_hydra(arguments: Arguments) -> None:
+def _run_hydra(arguments: Arguments, task: _Task) -> None:
     overrides, config_dir = list(arguments.overrides), arguments.config_dir
     if "--shell-completion" in arguments.flags:
         sys.argv[0], config_dir = "orpo-exp", _prepare_completion() or config_dir
@@ -58,7 +65,7 @@ def _run_hydra(arguments: Arguments) -> None:
             overrides = with_tuning(overrides, partial(preview, config_dir=config_dir))
     folder = [f"--config-dir={config_dir}"] if config_dir else []
     sys.argv[1:] = [*overrides, *folder, *arguments.flags]
-    hydra.main(str(conf_folder()), "config", version_base=HYDRA_VERSION)(_Task(arguments))()
+    hydra.main(str(conf_folder()), "config", version_base=HYDRA_VERSION)(task)()
 
 
 def _is_sweep(arguments: Arguments, overrides: list[str], config_dir: str | None) -> bool:

@@ -5,7 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from orpo_exp.config.settings import DEMO, DataSettings
 from orpo_exp.console import notice, warn
 from orpo_exp.data.containers import SUFFIXES, data_suffix, open_table
 from orpo_exp.data.containers.arrow import checked_row, dataset_table
-from orpo_exp.data.rows import Row, Table
+from orpo_exp.data.rows import Row, Table, column_key
 from orpo_exp.data.schemas import is_column
 from orpo_exp.errors import OrpoError, did_you_mean, first_line
 from orpo_exp.storage.paths import digest_files, digest_values
@@ -96,8 +96,13 @@ def _from_files(name: str, files: dict[str, Path], settings: DataSettings) -> So
     def fingerprint() -> str:
         return digest_values([digest_files(files.values()), *map(data_suffix, files.values())])
 
+    named = {column_key(name) for name in asdict(settings.columns).values() if name}
+
+    def is_known(name: str) -> bool:
+        return is_column(name) or column_key(name) in named
+
     def tables() -> list[Table]:
-        return [open_table(p, label, settings.encoding, is_column) for label, p in files.items()]
+        return [open_table(p, label, settings.encoding, is_known) for label, p in files.items()]
 
     return Source(name, list(files), fingerprint, tables)
 

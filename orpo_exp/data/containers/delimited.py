@@ -6,6 +6,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
@@ -16,6 +17,7 @@ from orpo_exp.errors import OrpoError
 
 _SEPARATORS = ",;\t|"
 _HEAD_ROWS = 60
+_SNIFFED = 200_000  # Characters.
 _MESSAGES = re.compile(r"""\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
 Record = tuple[int, list[str]]  # The line where it starts, and its cells.
@@ -121,10 +123,13 @@ def _find_header(file: TextFile, is_column: Callable[[str], bool]) -> tuple[_Dia
         separator: _head(file, _Dialect(separator, padded=True))[bool(hint) :]
         for separator in (hint[1] if hint else _SEPARATORS)
     }
-    found = _named_header(heads, is_column) or _shaped_header(heads)
-    if found is None:
-        raise OrpoError(f"{file.name} is empty. It needs a header and at least one row.")
-    separator, line = found
+    if found := _named_header(heads, is_column):
+        separator, line = found
+    else:
+        separator = hint[1] if hint else _sniff_separator(file)
+        if not any(_filled(cells) for _, cells in heads[separator]):
+            raise OrpoError(f"{file.name} is empty. It needs a header and at least one row.")
+        line = _unnamed_header(heads[separator])
     dialect = _Dialect(separator)
     header = next((cells for start, cells in _head(file, dialect) if start == line), [])
     names = [name for name in header[1:] if name.strip()]
@@ -152,20 +157,19 @@ def _named_header(
     return best if known[best] >= 2 or (best[1] == first_line and len(first_cells) == 1) else None
 
 
-def _shaped_header(heads: dict[str, list[Record]]) -> tuple[str, int] | None:
-    """With no known names, the table is where the rows are evenly wide."""
+def _sniff_separator(file: TextFile) -> str:
+    # The sniffer counts separators line by line, and is misled by those inside quotes.
+    text = re.sub(r""""[^"]*("|$)|'|[^\n"',;\t|]+""", "x", next(file.blocks())[:_SNIFFED])
+    lines = [line for line in text.split("\n")[:-1] if line][:_HEAD_ROWS]
+    for skipped in (0, 1, len(lines) // 2):  # A title above the table spoils the first guess.
+        with suppress(csv.Error):
+            return csv.Sniffer().sniff("\n".join(lines[skipped:]), _SEPARATORS).delimiter
+    return ","
 
-    def evenness(separator: str) -> tuple[float, int]:
-        widths = Counter(len(cells) for _, cells in heads[separator] if _filled(cells))
-        width, count = max(widths.items(), key=lambda item: item[::-1], default=(0, 0))
-        share = count / max(widths.total(), 1)
-        return (share if width > 1 and share >= 0.5 else 0), width
 
-    separator = max(heads, key=evenness)
-    head = heads[separator]
+def _unnamed_header(head: list[Record]) -> int:
+    """With no name that we know, the header is the first row that is as full as the data's."""
     fills = Counter(_filled(cells) for _, cells in head if _filled(cells))
-    if not fills:
-        return None
     usual = fills.most_common(1)[0][0]
     # An index column has no name, so a wide table's header may be one cell short.
     enough = usual - 1 if usual > 2 else usual
@@ -181,7 +185,7 @@ def _shaped_header(heads: dict[str, list[Record]]) -> tuple[str, int] | None:
             break  # A value that comes again is data, so the header is behind us.
         elif not _filled(head[place - 1][1]) and all(map(_could_be_name, cells)):
             header = line  # What came before the empty row was the export's details.
-    return separator, header or head[0][0]
+    return header or head[0][0]
 
 
 def _could_be_name(cell: str) -> bool:

@@ -1,7 +1,5 @@
 """Text files as people save them: gzipped or not, in several encodings, with any line ends."""
 
-import codecs
-import gzip
 import io
 import re
 import zlib
@@ -10,28 +8,28 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+import charset_normalizer
+from fsspec.compression import compr
+
 from orpo_exp.data.rows import MAX_ROW_CHARS, Row, Table, too_large
 from orpo_exp.errors import OrpoError, first_line
 
-_MARKS = (  # UTF-32's mark begins with UTF-16's, so it comes first.
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-    ((codecs.BOM_UTF8,), "utf-8-sig"),
-)
+_WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
+_OTHERS = ["utf_16", "utf_32", "cp1252"]  # Given more, the library takes Western text for Polish.
+# Almost any bytes are valid Windows-1252, so the library can accept another script among English
+# words, or UTF-8 with one damaged byte. These are their marks, and we refuse rather than guess.
+_NOT_WESTERN = re.compile(rb"[\xa1-\xff]{4}|[\xc2\xc3][\xa0-\xbf]|\xe2\x80[\x80-\xbf]")
+_MOST_MESS = 0.6  # The library's own limit refuses short texts with many accents.
 _BLOCK = 1 << 20
-_UNDECODED = re.compile("[\udc80-\udcff]")  # How "surrogateescape" spells a bad byte.
-_DECODED = re.compile("[^\x00-\x7f\udc80-\udcff]")
-# Western text has accents here and there. Long runs of them are another script's code page.
-_NOT_WESTERN = re.compile("[\udc81\udc8d\udc8f\udc90\udc9d]|[\udca1-\udcff]{4}")
+_SAMPLE_BYTES = 4096
 
 
 @contextmanager
 def open_bytes(path: Path, name: str) -> Iterator[Any]:
-    """The file's content, unzipped if it is gzipped, whatever its name says."""
+    """The file's content. Browsers unzip a download and keep its name, so the name isn't asked."""
     try:
         with path.open("rb") as raw:
-            zipped = raw.peek(2)[:2] == b"\x1f\x8b"
-            yield gzip.GzipFile(fileobj=raw) if zipped else raw
+            yield compr["gzip" if raw.peek(2)[:2] == b"\x1f\x8b" else None](raw, mode="rb")
     except (OSError, EOFError, zlib.error) as error:
         raise OrpoError(
             f"Can't read {name}: {first_line(error)}. Check that the file is whole and readable."
@@ -40,7 +38,7 @@ def open_bytes(path: Path, name: str) -> Iterator[Any]:
 
 def first_bytes(path: Path, name: str) -> bytes:
     with open_bytes(path, name) as stream:
-        return stream.read(4096)
+        return stream.read(_SAMPLE_BYTES)
 
 
 class TextFile:
@@ -72,44 +70,41 @@ class TextFile:
             with self._open(self.encoding, "strict") as stream:
                 yield stream
         except UnicodeError as error:
-            line = self._line_of(re.compile("\ufffd"), self.encoding, "replace")
-            raise self._wrong_encoding(line, f"is not valid {self.encoding}") from error
+            raise self._wrong_encoding(self.encoding, f"is not valid {self.encoding}") from error
 
     def _find_encoding(self) -> str:
         start = first_bytes(self.path, self.name)
-        for marks, encoding in _MARKS:
-            if start.startswith(marks):
-                return encoding
-        for encoding, high_bytes in (("utf-16-le", start[1::2]), ("utf-16-be", start[::2])):
-            if high_bytes.count(0) > len(start) // 8 and high_bytes.count(0) > start.count(0) * 0.9:
-                return encoding
-        good, bad, foreign = 0, 0, False
-        with self._open("utf-8", "surrogateescape") as stream:
-            for block in iter(lambda: stream.read(_BLOCK), ""):
-                good += len(_DECODED.findall(block))
-                if found := len(_UNDECODED.findall(block)):
-                    bad += found
-                    foreign = foreign or _NOT_WESTERN.search(block) is not None
-        if not bad:
+        is_wide = b"\0" in start[:4]
+        # The library holds what it is given in memory, and can take sound UTF-8 for Windows-1252.
+        sample = start[:16] if is_wide else self._around_first_fault()
+        if sample is None:
             return "utf-8"
-        line = self._line_of(_UNDECODED, "utf-8", "surrogateescape")
-        if foreign:
-            raise self._wrong_encoding(line, "is neither UTF-8 nor Windows-1252")
-        if good * 20 > bad:  # Windows-1252 is valid UTF-8 only by rare accident.
-            raise self._wrong_encoding(line, "is not UTF-8, though other parts of the file are")
-        self.notes.append(f"line {line} is not UTF-8, so the file was read as Windows-1252")
-        return "cp1252"
+        found = charset_normalizer.from_bytes(
+            sample, 1, len(sample), threshold=_MOST_MESS, cp_isolation=_WIDE if is_wide else _OTHERS
+        ).best()
+        if found is None or (found.encoding == "cp1252" and _NOT_WESTERN.search(sample)):
+            raise self._wrong_encoding("utf-8", "is neither UTF-8 nor Windows-1252")
+        if found.encoding == "cp1252":
+            self.notes.append("it is not UTF-8, so it was read as Windows-1252")
+        return found.encoding
 
-    def _line_of(self, pattern: re.Pattern[str], encoding: str, errors: str) -> int:
+    def _around_first_fault(self) -> bytes | None:
+        """Some bytes where the file stops being UTF-8. None if it never does."""
+        try:
+            with self._open("utf-8", "strict") as stream:
+                while stream.read(_BLOCK):
+                    pass
+        except UnicodeDecodeError as error:
+            return error.object[max(0, error.start - _SAMPLE_BYTES) :][: 2 * _SAMPLE_BYTES]
+        return None
+
+    def _wrong_encoding(self, encoding: str, fault: str) -> OrpoError:
         line = 1
-        with self._open(encoding, errors) as stream:
-            for block in iter(lambda: stream.read(_BLOCK), ""):
-                if found := pattern.search(block):
-                    return line + block.count("\n", 0, found.start())
-                line += block.count("\n")
-        return line
-
-    def _wrong_encoding(self, line: int, fault: str) -> OrpoError:
+        with self._open(encoding, "replace") as stream:
+            while block := stream.read(_BLOCK):
+                line += block.partition("\ufffd")[0].count("\n")
+                if "\ufffd" in block:
+                    break
         return OrpoError(
             f"{self.name}, line {line}: the text {fault}. Save the file as UTF-8, or name its "
             "encoding, such as data.encoding=cp1251, gbk or shift_jis."
