@@ -72,6 +72,8 @@ CONFIGS = {
         "num_decoder_layers": 2,
     },
 }
+# A family that only examples/ adds.
+EXAMPLE_CONFIGS = {"arcee": _LLAMA | {"model_type": "arcee", "hidden_act": "relu2"}}
 
 _WORDS = "the a river boat wind sea calm rough red sail light log saw mail north south well".split()  # noqa: SIM905
 
@@ -112,12 +114,13 @@ def random_weights(shapes):
 def write_model(folder, name, shapes=None, template=CHATML, adds_start=False):
     """`shapes` are by transformers' own weight names, as the goldens list them."""
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(CONFIGS[name]))
+    config = (CONFIGS | EXAMPLE_CONFIGS)[name]
+    (folder / "config.json").write_text(json.dumps(config))
     weights = random_weights(shapes or golden("models")[name]["shapes"])
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
 
     tokenizer = golden("tokenizer")
-    is_t5 = CONFIGS[name]["model_type"] == "t5"
+    is_t5 = config["model_type"] == "t5"
     if adds_start or is_t5:
         word, number = ("<|im_end|>", END) if is_t5 else ("<|im_start|>", START)
         added = {"SpecialToken": {"id": word, "type_id": 0}}

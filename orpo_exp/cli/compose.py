@@ -13,7 +13,7 @@ from hydra.core.global_hydra import GlobalHydra
 from omegaconf import DictConfig, OmegaConf
 
 from orpo_exp import registry
-from orpo_exp.cli.explain import readable_errors
+from orpo_exp.cli.explain import missing_preset, readable_errors
 from orpo_exp.cli.overrides import key_of, protect, quote
 from orpo_exp.config.settings import DEMO, Config
 from orpo_exp.config.validation import parse_config, unknown_key
@@ -92,6 +92,8 @@ def to_config(composed: DictConfig) -> Config:
     ours = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
     OmegaConf.copy_cache(composed, ours)
     tree: Any = OmegaConf.to_container(ours, resolve=True, throw_on_missing=True)
+    if isinstance(name := tree.get("experiment"), str):  # Hydra found no such group of presets.
+        raise missing_preset("experiment", name)
     config = parse_config(tree)
     _check_names(config)
     return config

@@ -41,7 +41,7 @@ def _explain(error: Exception) -> OrpoError:
             "special characters twice: \"key='a value'\"."
         )
     if isinstance(error, MissingConfigException) and "/" in (error.missing_cfg_file or ""):
-        return _missing_preset(*str(error.missing_cfg_file).split("/", 1))
+        return missing_preset(*str(error.missing_cfg_file).split("/", 1))
     if found := re.search(r"Could not override '([^']*)'", message):
         typed = re.search(r"use \+(.*)", message)
         return _missing_key(found[1], typed[1] if typed else f"{found[1]}=...")
@@ -55,7 +55,7 @@ def _explain(error: Exception) -> OrpoError:
     return OrpoError(f"The config is not valid: {detail or first_line(error)}")
 
 
-def _missing_preset(group: str, name: str) -> OrpoError:
+def missing_preset(group: str, name: str) -> OrpoError:
     if not (presets := preset_names(group)):
         return OrpoError(
             f"There is no preset {group}={name}. Save it as DIR/{group}/{name}.yaml, and add "
@@ -71,10 +71,10 @@ def _missing_key(key: str, typed: str) -> OrpoError:
     if key == "experiment":
         return OrpoError(f"An experiment is added with a +. Write +{typed}, with --config-dir DIR.")
     suggestion, group = suggest_key(key, preset_groups()), key.partition(".")[0]
-    if group in OPEN_GROUPS:
+    if group in OPEN_GROUPS and "." in key:
         own = f"To pass it to a function of your own, write +{typed}."
-    elif "." not in key:
+    elif "." not in key and not suggestion:
         own = f"For a group of your own presets, write +{typed}."
     else:
-        return unknown_key(key)
+        return unknown_key(key, preset_groups())
     return OrpoError(f"There is no key {key}.{suggestion} --help lists the keys. {own}")

@@ -16,6 +16,7 @@ from orpo_exp.cli import sweep
 from orpo_exp.cli.arguments import Arguments, parse_arguments
 from orpo_exp.cli.compose import HYDRA_VERSION, preview, refuse_sweep, to_config, with_tuning
 from orpo_exp.cli.experiment import FILE_OVERRIDE, store_experiment
+from orpo_exp.cli.explain import readable_errors
 from orpo_exp.cli.outcome import Outcome, quieten_libraries, reporting_errors
 from orpo_exp.cli.sweep.trial import TrialRunner
 from orpo_exp.errors import OrpoError
@@ -65,7 +66,9 @@ def _run_hydra(arguments: Arguments, task: _Task) -> None:
             overrides = with_tuning(overrides, partial(preview, config_dir=config_dir))
     folder = [f"--config-dir={config_dir}"] if config_dir else []
     sys.argv[1:] = [*overrides, *folder, *arguments.flags]
-    hydra.main(str(conf_folder()), "config", version_base=HYDRA_VERSION)(task)()
+    # A line that is half typed may not compose yet, and then has no completions.
+    with suppress(*[OrpoError] * ("--shell-completion" in arguments.flags)), readable_errors():
+        hydra.main(str(conf_folder()), "config", version_base=HYDRA_VERSION)(task)()
 
 
 def _is_sweep(arguments: Arguments, overrides: list[str], config_dir: str | None) -> bool:

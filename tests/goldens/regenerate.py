@@ -26,6 +26,7 @@ TRL_RUNS = {
     "flan_t5": {"learning_rate": 1e-3},
     **{loss: {"learning_rate": 1e-3, "loss": loss} for loss in ("dpo", "ipo", "simpo", "cpo")},
 }
+MODELS = tiny.CONFIGS | tiny.EXAMPLE_CONFIGS
 ADAPTED = ("llama", "gpt2", "falcon_40b", "phi3", "flan_t5")
 KEPT = ("loss", "nll_loss", "grad_norm", "learning_rate", "log_odds", "logps/", "rewards/")
 
@@ -66,7 +67,7 @@ def greedy(model, prompt):
 
 
 def describe_model(name, folder):
-    config = transformers.AutoConfig.for_model(**json.loads(json.dumps(tiny.CONFIGS[name])))
+    config = transformers.AutoConfig.for_model(**json.loads(json.dumps(MODELS[name])))
     config.save_pretrained(folder)
     blank = run_trl.loader(folder).from_config(config)
     shapes = {key: list(value.shape) for key, value in blank.named_parameters()}
@@ -104,7 +105,7 @@ def main():
     kinds = ("constant", "linear", "cosine", "inverse_sqrt")
     save("schedules", {k: {warmup: learning_rates(k, warmup) for warmup in (0, 3)} for k in kinds})
     with tempfile.TemporaryDirectory() as scratch:
-        save("models", {name: describe_model(name, Path(scratch, name)) for name in tiny.CONFIGS})
+        save("models", {name: describe_model(name, Path(scratch, name)) for name in MODELS})
         save("adapters", {name: describe_adapter(name, Path(scratch, name)) for name in ADAPTED})
         runs = {"versions": {"trl": trl.__version__, "transformers": transformers.__version__}}
         for run, settings in TRL_RUNS.items():
