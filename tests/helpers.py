@@ -93,22 +93,28 @@ def _words(line):
 
 
 def run(run_dir, model, data, *overrides):
-    """A job in this process. One string may hold several overrides.
-
-    Drawing the report's curves would take longer than a tiny run does. `command` draws them.
-    """
-    with patch("orpo_exp.reporting.charts.curves", return_value=None):
-        config = compose_config(arguments(run_dir, model, data, *overrides))
-        run_job(Job(config, shared=Shared(PROGRAMS)))
+    """A job in this process. One string may hold several overrides."""
+    run_words(arguments(run_dir, model, data, *overrides))
     return run_dir
 
 
-def start(*words, cwd=None, **environment):
-    """`python -m orpo_exp`, as a real process. A variable given as None is unset."""
+def run_words(words):
+    """Drawing the report's curves would take longer than a tiny run does. `command` draws them."""
+    with patch("orpo_exp.reporting.charts.curves", return_value=None):
+        run_job(Job(compose_config(words), shared=Shared(PROGRAMS)))
+
+
+def environment(**changes):
+    """For a new process. A variable given as None is unset."""
+    return {k: v for k, v in (os.environ | _OWN_SERVICE | changes).items() if v is not None}
+
+
+def start(*words, cwd=None, **variables):
+    """`python -m orpo_exp`, as a real process."""
     return subprocess.Popen(
         [sys.executable, "-m", "orpo_exp", *map(str, words)],
         cwd=cwd,
-        env={k: v for k, v in (os.environ | _OWN_SERVICE | environment).items() if v is not None},
+        env=environment(**variables),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -8,6 +8,7 @@ import datasets
 import jax
 import numpy as np
 import optax
+import pandas
 import pytest
 from jax.sharding import PartitionSpec
 from tokenizers import Tokenizer
@@ -24,7 +25,7 @@ from orpo_exp import (
     orpo_step,
 )
 from tests import tiny
-from tests.helpers import TRL_NAMES, metrics
+from tests.helpers import TRL_NAMES, metrics, run, write_jsonl
 
 forward = partial(
     concatenated_forward, is_encoder_decoder=False, label_pad_token_id=-100, padding_value=0
@@ -182,3 +183,50 @@ def test_train_takes_strings_of_uneven_length_for_sft(model, tmp_path):
 def test_wrong_objects_are_named(data, what_came):
     with pytest.raises(OrpoError, match=f"data is {what_came}.*list of dicts.*datasets.Dataset"):
         orpo_exp.train(data)
+
+
+QUICK = {"tracker": "none", "train.steps": 2, "train.samples": 0, "data.eval_fraction": 0.3}
+
+
+def test_a_sweep_takes_and_gives_dataframes(model, tmp_path):
+    frame = pandas.DataFrame(tiny.make_pairs(28), index=range(100, 128))
+    space = {"optim.lr": np.array([1e-4, 1e-2])}
+    results = orpo_exp.sweep(frame, space, model=model, run_dir=tmp_path / "s", overrides=QUICK)
+    assert sorted(results.leaderboard["optim.lr"]) == [1e-4, 1e-2]
+    assert results.export_dir.parent.name == results.leaderboard["trial"][0]
+    trial = results.metrics.query("trial == 'trial_1' and split == 'train'")
+    alone = run(
+        tmp_path / "alone",
+        model,
+        write_jsonl(tmp_path / "p.jsonl", tiny.make_pairs(28)),
+        "train.steps=2 data.eval_fraction=0.3 optim.lr=1e-2",
+    )
+    assert list(trial["loss"]) == [line["loss"] for line in metrics(alone)]
+    assert orpo_exp.load_run(tmp_path / "s").leaderboard.equals(results.leaderboard)
+
+
+def test_evaluate_scores_every_row_of_a_dataframe(model, tmp_path):
+    rows = tiny.make_pairs(5)
+    rows[2]["rejected"] = None
+    results = orpo_exp.evaluate(pandas.DataFrame(rows), model=model, run_dir=tmp_path)
+    assert list(results.scores["row"]) == [1, 2, 4, 5]
+    assert results.summary["rows"]["skipped"] == 1
+    assert results.metrics["logps/chosen"][0] == pytest.approx(
+        results.scores["logps/chosen"].mean()
+    )
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"sweep": "beta_lr"}, r"orpo_exp\.sweep"),
+        (["hydra.sweeper.trials=3"], r"orpo_exp\.sweep"),
+        (["hydra/launcher=joblib"], r"orpo_exp\.sweep"),
+        (["data.path=other.csv"], "contradicts the argument data"),
+        ("loss=sft", "Pass a list"),
+        ({"loss.name": lambda scores: 0}, "top level"),
+    ],
+)
+def test_nothing_that_is_asked_for_is_ignored(overrides, message):
+    with pytest.raises(OrpoError, match=message):
+        orpo_exp.train(tiny.make_pairs(2), overrides=overrides)

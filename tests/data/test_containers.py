@@ -141,6 +141,10 @@ BROKEN = {
     "wide.csv": (HEAD + "a,b,c\nwell, a,b,c\n", "line 3.*4 cells"),
     "twice.csv": ("prompt,chosen,Chosen,rejected\na,b,c,d\n", "two columns"),
     "russian.csv": ((HEAD + "Привет,b,c\n").encode("cp1251"), r"line 2.*data\.encoding"),
+    "polish.csv": (
+        (HEAD + "Jak się masz?,Dziękuję; świetnie,Źle\n").encode("cp1250"),
+        r"data\.encoding",
+    ),
     "mixed.csv": ((HEAD + "é,b,c\n").encode() + b"\xe9,b,c\n", "line 3"),
     "empty.jsonl": ("", "empty"),
     "empty.csv": ("", "empty"),

@@ -15,7 +15,7 @@ import pytest
 from scipy import stats
 
 from orpo_exp.cli.compose import compose_config
-from orpo_exp.reporting import statistics
+from orpo_exp.reporting import charts, statistics
 from orpo_exp.reporting.findings import findings
 from orpo_exp.reporting.ranking import rank
 from orpo_exp.reporting.runs import Run
@@ -225,3 +225,11 @@ def test_the_wandb_report_is_saved_once_and_then_replaced(sweep):
         column["accessor"] for column in panels[0]["config"]["columns"]
     ]
     assert all(f"id-trial_{n}" in json.dumps(grids[0]["runSets"][0]["filters"]) for n in range(4))
+
+
+def test_the_heat_map_has_cells_when_only_the_rate_varies(tmp_path):
+    runs = [make_run(tmp_path / str(n), n / 10, settings=[f"optim.lr={n}e-5"]) for n in (1, 2)]
+    mesh = charts.heat_map(rank(runs)).partition('id="QuadMesh')[2].partition("</g>")[0]
+    cells = [np.array(re.findall(r"[\d.]+", d), float) for d in re.findall(r' d="([^"]*)"', mesh)]
+    assert len(cells) == 2
+    assert all(np.ptp(cell.reshape(-1, 2), axis=0).min() > 50 for cell in cells)

@@ -18,4 +18,5 @@ train:
   epochs: 3
   batch_size: 6
   eval_every: 3
+  samples: 0
   callbacks: [my_lab.callbacks.Perplexity, my_lab.callbacks.StopWhenPerfect]

@@ -1,0 +1,90 @@
+"""Code as users write it, right and wrong, for the tests to name in configs."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import orpo_exp
+
+
+def _margin(scores):
+    return scores.chosen_logps - scores.rejected_logps
+
+
+def with_options(scores, totals, *, beta, kind="logistic", flip=False, scale=1.0):
+    margin = scale * beta * (-_margin(scores) if flip else _margin(scores))
+    return {"logistic": -jax.nn.log_sigmoid(margin), "square": (margin - 1) ** 2}[kind]
+
+
+def per_token(scores, totals, *, beta):
+    """Filler has no tokens, so this divides by zero there."""
+    return -beta * _margin(scores) / scores.lengths[:, 0]
+
+
+def takes_a_mean(scores, totals, *, beta):
+    return -_margin(scores).mean()
+
+
+def depends_on_the_split(scores, totals, *, beta):
+    return {"loss": -_margin(scores).mean()}
+
+
+def has_a_typo(scores, totals, *, beta):
+    return scores.chosen
+
+
+def needs_an_option(scores, totals, *, beta, gamma):
+    return gamma - _margin(scores)
+
+
+def takes_no_beta(scores, totals):
+    return -_margin(scores)
+
+
+def noisy(learning_rate):
+    """Its state holds a random key."""
+    return optax.chain(optax.add_noise(1e-4, 0.5, jax.random.key(0)), optax.sgd(learning_rate))
+
+
+def is_no_optimizer(learning_rate):
+    return jnp.zeros(())
+
+
+class Doubles:
+    def on_step(self, step, metrics):
+        return {"twice": 2 * metrics["loss"]}
+
+    def on_eval(self, step, metrics):
+        return {"seen_at": step}
+
+
+class StopsAtThree:
+    def on_step(self, step, metrics):
+        if step == 3:
+            raise orpo_exp.StopTraining("enough")
+
+
+class FailsOnce:
+    def __init__(self, run):
+        self.mark = run.folder / "failed"
+
+    def on_step(self, step, metrics):
+        if step == 3 and not self.mark.exists():
+            self.mark.touch()
+            raise KeyError("oops")
+
+
+class FileTracker:
+    def __init__(self, run):
+        self.file = run.folder / "tracked.jsonl"
+
+    def log(self, split, step, metrics):
+        with self.file.open("a") as stream:
+            stream.write(json.dumps({"step": step, "split": split, **metrics}) + "\n")
+
+
+class BrokenTracker:
+    def log(self, split, step, metrics):
+        raise ConnectionError("no route")
