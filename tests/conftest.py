@@ -3,6 +3,7 @@ import tempfile
 from importlib.metadata import version
 
 os.environ.update(JAX_PLATFORMS="cpu", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+os.environ.update(TRANSFORMERS_NO_ADVISORY_WARNINGS="1", TRANSFORMERS_VERBOSITY="error")
 # Compiling is most of these tests' time, and tiny models gain nothing from optimised code.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 if version("jaxlib").startswith("0.10."):  # Later releases have dropped this faster compiler.
@@ -11,7 +12,7 @@ if version("jaxlib").startswith("0.10."):  # Later releases have dropped this fa
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     _compiled = tempfile.TemporaryDirectory()
     os.environ["JAX_COMPILATION_CACHE_DIR"] = _compiled.name
-    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
 
 import pytest
 
@@ -19,6 +20,7 @@ from tests import tiny
 from tests.helpers import write_jsonl
 
 SLOWEST = ("test_sweep", "test_hosts", "test_numbers", "test_run", "test_faults", "test_bucket")
+SLOWEST += ("test_examples", "test_optimizers", "test_releases", "test_command", "test_recipes")
 
 
 def pytest_collection_modifyitems(items):

@@ -30,6 +30,7 @@ from orpo_exp.training.setup import lora_of
 from orpo_exp.training.state import initial_weights
 from orpo_exp.types import Example, lengths_of
 from tests import tiny
+from tests.forked import READ_LATE, Forked
 
 EXAMPLES = [Example(*parts) for parts in tiny.random_examples()]
 _OWN_SERVICE = {"WANDB_SERVICE": None}  # Not the helper process of an earlier test in this one.
@@ -99,9 +100,13 @@ def run(run_dir, model, data, *overrides):
 
 
 def run_words(words):
-    """Drawing the report's curves would take longer than a tiny run does. `command` draws them."""
-    with patch("orpo_exp.reporting.charts.curves", return_value=None):
+    """Drawing the report's charts would take longer than a tiny run does. `command` draws them."""
+    with patch.multiple("orpo_exp.reporting.charts", curves=_nothing, margin_histogram=_nothing):
         run_job(Job(compose_config(words), shared=Shared(PROGRAMS)))
+
+
+def _nothing(*_):
+    return None
 
 
 def environment(**changes):
@@ -109,8 +114,10 @@ def environment(**changes):
     return {k: v for k, v in (os.environ | _OWN_SERVICE | changes).items() if v is not None}
 
 
-def start(*words, cwd=None, **variables):
-    """`python -m orpo_exp`, as a real process."""
+def start(*words, cwd=None, fresh=False, **variables):
+    """`python -m orpo_exp`, as a real process. A `fresh` one starts its own interpreter."""
+    if not fresh and all(name.startswith(READ_LATE) for name in variables):
+        return Forked(list(map(str, words)), cwd, environment(**variables))
     return subprocess.Popen(
         [sys.executable, "-m", "orpo_exp", *map(str, words)],
         cwd=cwd,

@@ -89,7 +89,7 @@ def test_every_released_key_and_name_works():
 
 @pytest.mark.parametrize("words", SURFACE["configs"])
 def test_every_released_preset_gives_the_same_settings(words):
-    config = to_config(preview(with_tuning(words.split(), preview)))
+    config = to_config(preview(with_tuning([*words.split(), "run_dir=r"], preview)))
     found = json.loads(json.dumps(flatten(config.as_dict())))
     expected = SURFACE["defaults"] | SURFACE["configs"][words]
     assert {key: found.get(key) for key in expected} == expected

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
+from functools import cache, partial
 from typing import Any
 
 import yaml
@@ -60,6 +61,12 @@ def preview(overrides: Sequence[str], config_dir: str | None = None) -> DictConf
         return compose("config", [*overrides, *search], return_hydra_config=True)
 
 
+def previewer(config_dir: str | None = None) -> Callable[[Sequence[str]], DictConfig]:
+    """`preview`, remembering its results. Composing is most of a refusal's time."""
+    remembered = cache(partial(preview, config_dir=config_dir))
+    return lambda overrides: remembered(tuple(overrides))
+
+
 def with_tuning(overrides: Sequence[str], load: Callable[[list[str]], DictConfig]) -> list[str]:
     """Adds `tuning=demo` if the data is the demo's. Hydra can't pick a preset by a key's value."""
     composed = load(list(overrides))
@@ -78,7 +85,8 @@ def refuse_sweep(hydra: Any, remedy: str) -> None:
 
 def compose_config(overrides: Sequence[str]) -> Config:
     """The config of one job, as the command line would build it."""
-    composed = preview(with_tuning([protect(override) for override in overrides], preview))
+    load = previewer()
+    composed = load(with_tuning([protect(override) for override in overrides], load))
     remedy = "Use orpo_exp.sweep for that."
     refuse_sweep(composed.hydra, remedy)
     launcher = composed.hydra.runtime.choices.get("hydra/launcher")

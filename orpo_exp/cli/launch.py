@@ -4,6 +4,7 @@ import os
 import shlex
 import signal
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
@@ -14,7 +15,7 @@ from omegaconf import DictConfig
 
 from orpo_exp.cli import sweep
 from orpo_exp.cli.arguments import Arguments, parse_arguments
-from orpo_exp.cli.compose import HYDRA_VERSION, preview, refuse_sweep, to_config, with_tuning
+from orpo_exp.cli.compose import HYDRA_VERSION, previewer, refuse_sweep, to_config, with_tuning
 from orpo_exp.cli.experiment import FILE_OVERRIDE, store_experiment
 from orpo_exp.cli.explain import readable_errors
 from orpo_exp.cli.outcome import Outcome, quieten_libraries, reporting_errors
@@ -62,8 +63,9 @@ def _run_hydra(arguments: Arguments, task: _Task) -> None:
             if store_experiment(arguments.file, overrides):  # Its presets may lie beside it.
                 config_dir = config_dir or os.path.dirname(os.path.abspath(arguments.file))
             overrides.append(FILE_OVERRIDE)
-        if not _is_sweep(arguments, overrides, config_dir):  # A sweep does this for each trial.
-            overrides = with_tuning(overrides, partial(preview, config_dir=config_dir))
+        load = previewer(config_dir)
+        if not _is_sweep(arguments, overrides, load):  # A sweep does this for each trial.
+            overrides = with_tuning(overrides, load)
     folder = [f"--config-dir={config_dir}"] if config_dir else []
     sys.argv[1:] = [*overrides, *folder, *arguments.flags]
     # A line that is half typed may not compose yet, and then has no completions.
@@ -71,13 +73,13 @@ def _run_hydra(arguments: Arguments, task: _Task) -> None:
         hydra.main(str(conf_folder()), "config", version_base=HYDRA_VERSION)(task)()
 
 
-def _is_sweep(arguments: Arguments, overrides: list[str], config_dir: str | None) -> bool:
+def _is_sweep(arguments: Arguments, overrides: list[str], load: Callable[..., DictConfig]) -> bool:
     if arguments.is_sweep:
         return not any(flag.startswith("--cfg") for flag in arguments.flags)
     # A file or a preset may set the mode. Several values then need no -m.
     single = [override for override in overrides if "," not in override]
     with suppress(OrpoError):
-        return preview(single, config_dir).hydra.mode == RunMode.MULTIRUN
+        return load(single).hydra.mode == RunMode.MULTIRUN
     return False
 
 

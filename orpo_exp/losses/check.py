@@ -48,7 +48,7 @@ def check_shares(loss: LossConfig, beta: float) -> None:
     try:
         whole, *parts = (
             shares(_made_up_scores(kept, loss.needs_reference), totals)
-            for kept in (places >= 0, places < 2, places >= 2)
+            for kept in (places >= 0, places[:4] < 2, np.pad(places >= 2, (0, 3)))
         )
     except UserCodeError as error:
         if "NoneType" in str(error) or "ref_chosen_logps" in str(error):
@@ -69,9 +69,9 @@ def check_shares(loss: LossConfig, beta: float) -> None:
 
 
 def _made_up_scores(is_pair: np.ndarray, has_reference: bool) -> Scores:
-    """Filler is all zeros, as it is in a real microbatch."""
+    """Filler is all zeros, and its amount varies, as in real microbatches."""
     random, kept = np.random.RandomState(0), is_pair[:, None].astype(np.float32)
-    logps, start = -random.uniform(0.5, 3, (2, _PAIRS, 2)).astype(np.float32) * kept
-    lengths = random.randint(2, 12, (_PAIRS, 2)).astype(np.float32) * kept
+    drawn = random.uniform(0.5, 3, (len(kept), 3, 2)).astype(np.float32).swapaxes(0, 1) * kept
+    logps, start, lengths = -drawn[0], -drawn[1], np.round(4 * drawn[2])
     nll_sum, reference = -logps[:, 0] @ lengths[:, 0], start * lengths if has_reference else None
     return Scores(logps[:, 0], logps[:, 1], is_pair, nll_sum, kept.sum(), lengths, reference)

@@ -153,7 +153,7 @@ def checked_optimizer(settings: OptimSettings, params: Params, decays: Params) -
 
     def trace(optimizer: Optimizer) -> Any:
         def step(params: Params, rate: jax.Array) -> Any:
-            if not hasattr(optimizer._build(rate, rate, decays), "update"):
+            if not hasattr(optimizer._build(rate, rate, decays), "init"):
                 raise OrpoError(
                     f"{setting} must return an Optax transformation, as optax.sgd does."
                 )

@@ -110,6 +110,7 @@ def test_own_presets_and_relative_paths_work_from_any_folder(model, tmp_path):
         "task=inspect",
         "data.path=my pairs (é).jsonl",
     )
-    assert "PyTorch" not in command(*words, cwd=tmp_path)
+    loud = dict.fromkeys(("TRANSFORMERS_NO_ADVISORY_WARNINGS", "TRANSFORMERS_VERBOSITY"))
+    assert "PyTorch" not in command(*words, cwd=tmp_path, **loud)
     (run_dir,) = (tmp_path / "outputs").iterdir()
     assert summary(run_dir)["rows"]["used"] == 3

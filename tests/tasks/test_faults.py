@@ -11,7 +11,18 @@ import pytest
 
 from orpo_exp.errors import OrpoError
 from orpo_exp.training.packed.layout import PackedLayout
-from tests.helpers import arguments, command, finish, metrics, run, start, summary, weights
+from tests import tiny
+from tests.helpers import (
+    arguments,
+    command,
+    finish,
+    metrics,
+    run,
+    start,
+    summary,
+    weights,
+    write_jsonl,
+)
 
 SETTINGS = (
     "train.steps=6 train.batch_size=6 optim.lr=3e-3 optim.schedule=constant "
@@ -75,8 +86,13 @@ def test_with_no_whole_checkpoint_nothing_is_overwritten(four_steps, model, pair
 
 
 def test_the_last_and_the_best_checkpoints_are_kept(model, pairs, tmp_path):
-    often = "train.eval_every=1 train.checkpoint_every=1 train.keep_checkpoints=2 optim.lr=0.05"
-    run(tmp_path, model, pairs, SETTINGS, often, "train.steps=10")
+    often = "train.eval_every=1 train.checkpoint_every=1 train.keep_checkpoints=2"
+    # Training moves away from held-out pairs whose preference is the reverse of its own.
+    rows = [p | {"chosen": p["rejected"], "rejected": p["chosen"]} for p in tiny.make_pairs(9, 1)]
+    held_out = f"data.eval_path={write_jsonl(tmp_path / 'reversed.jsonl', rows)}"
+    run(
+        tmp_path, model, pairs, SETTINGS, often, held_out, "train.steps=10 loss=simpo optim.lr=3e-3"
+    )
     best = max(metrics(tmp_path, "eval")[1:], key=lambda m: (m["pair_accuracy"], -m["loss"]))
     assert best["step"] < 9
     assert {int(p.name) for p in (tmp_path / "checkpoints").iterdir()} == {best["step"], 9, 10}

@@ -67,7 +67,10 @@ def test_four_devices_give_one_devices_losses(job, whole, tmp_path):
     code = f"from tests.helpers import run_words\nfor words in {jobs!r}: run_words(words)"
     subprocess.run([sys.executable, "-c", code], env=environment(**devices(4)), check=True)
     for name, alone in whole.items():
-        assert_same_metrics(metrics(tmp_path / name), metrics(alone))
+        found, expected = ([m["loss"] for m in metrics(r)] for r in (tmp_path / name, alone))
+        assert found == pytest.approx(expected, rel=1e-4)
+        if name != "lion":  # Rounding decides the sign of a gradient that is nearly zero.
+            assert_same_metrics(metrics(tmp_path / name), metrics(alone))
     assert len({metrics(alone)[-1]["loss"] for alone in whole.values()}) == len(whole)
 
 
