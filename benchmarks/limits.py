@@ -4,16 +4,10 @@ python limits.py RUN_DIR
 """
 
 import json
-import statistics
 import sys
-import time
 from contextlib import redirect_stdout
 
-import jax
-import jax.numpy as jnp
-
 from orpo_exp.config.validation import parse_config
-from orpo_exp.kernels.matmul import matmul
 from orpo_exp.parallel.mesh import make_mesh
 from orpo_exp.parallel.programs import Programs
 from orpo_exp.storage.paths import as_path
@@ -22,21 +16,7 @@ from orpo_exp.tasks.inputs import load_inputs
 from orpo_exp.tasks.job import Job
 from orpo_exp.training.layout import Workload
 from orpo_exp.training.setup import make_layout
-from orpo_exp.training.throughput import useful_flops
-
-SECONDS = 5
-
-
-def matmul_rate(dtype: str) -> float:
-    """The median FLOP/s of large square products."""
-    size = 2048 if jax.default_backend() == "cpu" else 8192
-    square, rates = jnp.ones((size, size), dtype), []
-    multiply = jax.jit(lambda a, b: matmul("ij,jk->ik", a, b))
-    end = time.perf_counter() + SECONDS
-    while (began := time.perf_counter()) < end:
-        multiply(square, square).block_until_ready()
-        rates.append(2 * size**3 / (time.perf_counter() - began))
-    return statistics.median(rates)
+from orpo_exp.training.throughput import matmul_rate, useful_flops
 
 
 def main(run_dir: str) -> dict[str, object]:

@@ -14,7 +14,7 @@ defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
-task: train                     # train, inspect, eval, export, plan or report
+task: train                     # train, inspect, eval, export, plan, bench or report
 run_dir: outputs/${new_name:}   # a folder or gs://...; name an earlier one to resume it
 plugins: []                     # modules to import first, which add families and schemas
 
@@ -75,9 +75,10 @@ train:
   steps: null                   # wins over epochs when it is set
   epochs: 1
   batch_size: 8                 # pairs in one optimiser step
-  microbatch_tokens: null       # slots on a device at once; null is 1024 on a CPU, else 4096
+  microbatch_tokens: null       # slots on a device at once; null is 1024 on a CPU, else up to 4096
   layout: packed                # packed or padded; like microbatches, it changes no result
   remat: auto                   # what the backward pass recomputes: none, light, full or auto
+  attention: auto               # the kernel: fused (TPU or GPU), tiled (anywhere) or auto
   eval_every: 200               # in steps; 0 means only before and after
   patience: null                # finish after this many evaluations with no new best
   callbacks: []                 # your own [module.Class], with on_step or on_eval
@@ -94,9 +95,9 @@ generate:                       # how those prompts are answered
   top_p: 1.0
 
 mesh:                           # axis sizes; -1 takes the devices that are left
-  data: 1
-  fsdp: -1
-  tensor: 1
+  data: null                    # with all three null, they are chosen to suit the job;
+  fsdp: null                    # otherwise null is -1 for fsdp, and 1 for the others
+  tensor: null
 
 distributed:                    # for hosts that aren't on Cloud TPU or under srun
   coordinator: null             # HOST:PORT of process 0
@@ -118,9 +119,10 @@ export:
   dtype: float32                # float32 or bfloat16
 
 plan:
-  topology: null                # the TPU slice to compile for, such as v5e:4x4
+  topology: null                # the devices to compile for, such as v5e:4x4 or h100:8
   slices: 1
-  config: null                  # set by large models' presets, to plan with no download
+  hlo: false                    # compile every row length, and write its optimised HLO
+  config: null                  # set by models' presets, to plan and bench with no download
 
 hydra:
   # A job writes nothing but its run folder, and relative paths stay the user's.

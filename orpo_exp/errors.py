@@ -12,6 +12,10 @@ class OrpoError(ValueError):
     """Bad input, or a run that can't go on. The message names the cause and the remedy."""
 
 
+class Unavailable(OrpoError):
+    """The hub didn't deliver, or a model has no tokenizer. A plan can do without either."""
+
+
 class Diverged(OrpoError):
     """Training has ruined the model, and would do so again."""
 

@@ -1,4 +1,4 @@
-# One device alone, and FSDP over several.
-data: 1
-fsdp: -1
-tensor: 1
+# Chosen from the model, the data's lengths, the batch and the devices.
+data: null
+fsdp: null
+tensor: null

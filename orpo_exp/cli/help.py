@@ -13,6 +13,7 @@ orpo-exp tunes a Hugging Face language model on chosen and rejected answers, wit
   orpo-exp task=eval data.path=pairs.csv model.path=RUN/export
   orpo-exp -m loss.beta=0.1,0.5                  a sweep, with a leaderboard and a report
   orpo-exp task=report run_dir=RUN               review a run or a sweep again
+  orpo-exp task=bench                            check and time this machine, with no download
   orpo-exp task=plan model=mistral_7b plan.topology=v5e:4x4
 
 Choose a preset with group=name. --config-dir DIR adds your own, such as DIR/model/mine.yaml for

@@ -119,6 +119,7 @@ class TrainSettings:
     samples: Natural
     profile: Flag
     compile_cache: Flag
+    attention: Literal["auto", "fused", "tiled"] = "auto"
     patience: Count | None = None
     callbacks: Texts = ()
 
@@ -136,12 +137,17 @@ class GenerateSettings:
 
 @dataclass(frozen=True, config=_STRICT)
 class MeshSettings:
-    data: Whole
-    fsdp: Whole
-    tensor: Whole
+    data: Whole | None
+    fsdp: Whole | None
+    tensor: Whole | None
+
+    @property
+    def is_auto(self) -> bool:
+        return self.data is self.fsdp is self.tensor is None
 
     def __post_init__(self) -> None:
-        sizes = {f"mesh.{axis}": size for axis, size in asdict(self).items()}
+        given = {axis: size for axis, size in asdict(self).items() if size is not None}
+        sizes = {f"mesh.{axis}": size for axis, size in ({"fsdp": -1} | given).items()}
         for key, size in sizes.items():
             if size < 1 and size != -1:
                 raise OrpoError(
@@ -199,11 +205,12 @@ class PlanSettings:
     topology: Text | None
     slices: Count
     config: dict[str, Any] | None  # A preset's config.json, for planning with no download.
+    hlo: Flag = False
 
 
 @dataclass(frozen=True, config=_STRICT)
 class Config:
-    task: Literal["train", "inspect", "eval", "export", "plan", "report"]
+    task: Literal["train", "inspect", "eval", "export", "plan", "bench", "report"]
     run_dir: Text
     model: ModelSettings
     data: DataSettings
@@ -226,12 +233,12 @@ class Config:
             )
         if self.task == "plan" and self.plan.topology is None:
             raise OrpoError(
-                "task=plan needs a TPU to plan for. Add one, such as plan.topology=v5e:4x4."
+                "task=plan needs devices to plan for. Add plan.topology=v5e:4x4 or h100:8."
             )
 
     @property
     def needs_devices(self) -> bool:
-        return self.task in ("train", "eval", "export")
+        return self.task in ("train", "eval", "export", "bench")
 
     def as_dict(self) -> dict[str, Any]:
         """With the keys that users type."""

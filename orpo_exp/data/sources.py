@@ -17,7 +17,7 @@ from orpo_exp.data.containers import SUFFIXES, data_suffix, open_table
 from orpo_exp.data.containers.arrow import checked_row, dataset_table
 from orpo_exp.data.rows import Row, Table, column_key
 from orpo_exp.data.schemas import is_column
-from orpo_exp.errors import OrpoError, did_you_mean, first_line
+from orpo_exp.errors import OrpoError, Unavailable, did_you_mean, first_line
 from orpo_exp.storage.paths import digest_files, digest_values
 
 _NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?|requirements)\b", re.IGNORECASE)
@@ -127,7 +127,7 @@ def _from_hub(key: str, name: str, settings: DataSettings, held_out: bool) -> So
     try:
         splits = load_dataset(name, settings.config, revision=settings.revision)
     except Exception as error:  # The hub, HTTP and Arrow libraries share no base class.
-        raise OrpoError(
+        raise Unavailable(
             f"{key}: {name} is not a file or folder here, and the hub didn't deliver it "
             f"({first_line(error)}). Check the name, data.config, data.revision and the network."
         ) from error

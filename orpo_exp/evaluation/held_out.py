@@ -15,7 +15,7 @@ from orpo_exp.evaluation.scores import evaluate, score_lines
 from orpo_exp.inference.generate import generate
 from orpo_exp.storage.run_folder import SAMPLES_FILE, RunFolder, scores_file
 from orpo_exp.training.layout import Layout
-from orpo_exp.training.loop import Hook, Loop
+from orpo_exp.training.loop import Hook, Loop, recurs
 from orpo_exp.training.state import TrainState
 from orpo_exp.types import Scores
 
@@ -38,6 +38,9 @@ class Evaluation(Hook):
     def on_start(self, loop: Loop) -> None:
         if loop.step not in self.folder.evaluations():
             self.after_step(loop)
+
+    def needs_state(self, step: int) -> bool:
+        return recurs(step, self.config.train.eval_every)
 
     def after_step(self, loop: Loop) -> None:
         if loop.step == 0 or loop.is_due(self.config.train.eval_every):

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from orpo_exp.errors import OrpoError, first_line
+from orpo_exp.errors import OrpoError, Unavailable, first_line
 from orpo_exp.models.families import family_names, get_family
 from orpo_exp.models.family import Family
 from orpo_exp.models.spec import ACTIVATIONS, ModelSpec, only, unsupported
@@ -129,14 +129,14 @@ class ModelFolder:
         try:
             tokenizer = AutoTokenizer.from_pretrained(self.path, trust_remote_code=False)
         except Exception as error:  # The tokenizers library raises plain Exceptions.
-            raise OrpoError(
+            raise Unavailable(
                 f"Can't load the tokenizer of {self.name}: {first_line(error)}. {remedy}"
             ) from error
         # Given no files, transformers builds a tokenizer with nothing but special tokens.
         if not hasattr(tokenizer, "backend_tokenizer") or (
             len(tokenizer) <= len(tokenizer.all_special_ids)
         ):
-            raise OrpoError(f"{self.name} has no usable tokenizer. {remedy}")
+            raise Unavailable(f"{self.name} has no usable tokenizer. {remedy}")
         return tokenizer
 
     def _fetch(self, patterns: list[str]) -> None:
@@ -194,7 +194,7 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
             tqdm_class=PatientBar,
         )
     except Exception as error:  # The hub's client and its HTTP library share no base class.
-        raise OrpoError(
+        raise Unavailable(
             f"model.path: {name} is not a folder here, and the hub didn't deliver it "
             f"({first_line(error)}). Check the name, model.revision and the network; "
             "for a gated model, run `hf auth login`."

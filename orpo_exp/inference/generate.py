@@ -39,6 +39,16 @@ def generate(
     return [answer[answer != _NONE].tolist() for answer in answers]
 
 
+def lower_generation(
+    architecture: Architecture, mesh: Mesh, rows: int, width: int, settings: GenerateSettings
+) -> Any:
+    """The program for `rows` prompts of up to `width` tokens."""
+    arrays = (np.zeros(shape, np.int32) for shape in ((rows, width), rows, 1))
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        run = _jit_generate(architecture, mesh, settings)
+        return run.lower(architecture.shapes(mesh), *arrays, np.uint32(0))
+
+
 def _jit_generate(architecture: Architecture, mesh: Mesh, settings: GenerateSettings) -> Any:
     def answer_prompts(
         weights: Weights, tokens: jax.Array, gaps: jax.Array, end_ids: jax.Array, seed: jax.Array

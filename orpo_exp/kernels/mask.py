@@ -34,9 +34,27 @@ class Mask(NamedTuple):
         seen = (query >= self.first[:, None]) & (query < self.until[:, None])
         return seen if self.window is None else seen & (self.distances() < self.window)
 
+    def blocks(self, size: int) -> jax.Array:
+        """[r, q / size, k / size]: false where no query of a block sees any key of the other."""
+        first, until, queries, keys = (in_blocks(x, size) for x in self[:4])
+        start = jnp.arange(queries.shape[1])[:, None, None] * queries.shape[2]
+        first, until, keys = first[:, None], until[:, None], keys[:, None]
+        seen = (first < until) & (first < start + queries.shape[2]) & (start < until)
+        if self.window is not None:
+            seen &= queries.min(axis=-1)[:, :, None, None] - keys < self.window
+        return seen.any(axis=-1)
+
     def distances(self) -> jax.Array:
         """[r, q, k], how far each key lies before each query."""
         return jnp.subtract(self.query_positions[:, :, None], self.key_positions[:, None])
+
+
+def in_blocks(x: Array, size: int) -> jax.Array:
+    """[r, length, ...] to [r, blocks, size, ...]. No query sees the keys that fill the last."""
+    rows, length, *rest = x.shape
+    size = min(size, length)
+    x = jnp.pad(x, [(0, 0), (0, -length % size)] + [(0, 0)] * len(rest))
+    return x.reshape(rows, -1, size, *rest)
 
 
 def causal_mask(rows: TokenRows) -> Mask:

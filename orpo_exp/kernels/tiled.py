@@ -14,13 +14,13 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from orpo_exp.kernels.mask import Adjust, Mask
+from orpo_exp.kernels.mask import Adjust, Mask, in_blocks
 from orpo_exp.kernels.matmul import matmul
 from orpo_exp.parallel.mesh import platform
 from orpo_exp.types import Array
 
 ATTENTION_RESULT = "attention_result"  # For rematerialisation policies.
-_HIDDEN = -1e30  # Finite, so that a tile in which a query sees nothing gives no NaN.
+HIDDEN = -1e30  # Finite, so that a tile in which a query sees nothing gives no NaN.
 
 
 def tile_size() -> int:
@@ -40,22 +40,14 @@ class Tiles(NamedTuple):
 
 def plan_tiles(mask: Mask) -> Tiles:
     first, until, queries, keys = (_cut(x) for x in mask[:4])
-    size = queries.shape[-1]
-    start = jnp.arange(len(queries))[:, None, None, None] * size
-    matters = (first < until) & (first < start + size) & (start < until)  # [n, n, r, t]
-    if mask.window is not None:
-        matters &= queries.min(axis=-1, keepdims=True)[:, None] - keys < mask.window
-    matters = matters.any(axis=(2, 3))
+    matters = mask.blocks(tile_size()).any(axis=0)
     tiled = Mask(first, until, queries, keys, mask.window)
     return Tiles(tiled, jnp.argsort(~matters, axis=1), matters.sum(axis=1))
 
 
 def _cut(x: Array) -> jax.Array:
-    """[r, length, ...] to [n, r, t, ...]. No query sees the keys that fill the last tile."""
-    rows, length, *rest = x.shape
-    tile = min(tile_size(), length)
-    x = jnp.pad(x, [(0, 0), (0, -length % tile)] + [(0, 0)] * len(rest))
-    return x.reshape(rows, -1, tile, *rest).swapaxes(0, 1)
+    """[r, length, ...] to [n, r, t, ...]."""
+    return in_blocks(x, tile_size()).swapaxes(0, 1)
 
 
 def tiled_attention(
@@ -86,7 +78,7 @@ def _scores(
     scores = products.reshape(len(products), -1, queries, products.shape[-1])
     if adjust is not None:
         scores = adjust(scores, table, mask)
-    return jnp.where(mask.visible(i * queries)[:, None], scores, _HIDDEN).reshape(products.shape)
+    return jnp.where(mask.visible(i * queries)[:, None], scores, HIDDEN).reshape(products.shape)
 
 
 def _forward(
@@ -111,7 +103,7 @@ def _forward(
             return new_peak, total * fade + weights.sum(axis=-1, keepdims=True), out * fade + mixed
 
         zeros = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
-        start = (zeros + _HIDDEN, zeros, jnp.zeros(queries.shape, jnp.float32))
+        start = (zeros + HIDDEN, zeros, jnp.zeros(queries.shape, jnp.float32))
         peak, total, out = jax.lax.fori_loop(0, tiles.counts[i], add_key_tile, start)
         total = jnp.maximum(total, 1)  # It is less only for filler that sees no key.
         return (out / total).astype(query.dtype), peak + jnp.log(total)

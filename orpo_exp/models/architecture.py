@@ -27,6 +27,7 @@ class Architecture:
     dtype: str = "float32"
     remat: str = "light"
     lora: Lora | None = None
+    fused_attention: bool = False
 
     def bind(self, *parts: Params) -> Decoder:
         """`parts` hold the parameters between them, such as the trained and the frozen ones."""
@@ -70,7 +71,7 @@ def _abstract(architecture: Architecture) -> tuple[Any, Any]:
     def build() -> Decoder:
         spec, lora = architecture.spec, architecture.lora
         kind = EncoderDecoder if spec.encoder else Decoder
-        model = kind(spec, architecture.dtype, architecture.remat)
+        model = kind(spec, architecture.dtype, architecture.remat, architecture.fused_attention)
         if lora is not None:
             for name in lora.layers:
                 layer: Any = reduce(getattr, name.split("."), model)

@@ -41,6 +41,7 @@ class View(NamedTuple):
     rotation: tuple[jax.Array, jax.Array] | None = None
     adjust: Adjust | None = None
     table: jax.Array | None = None  # For `adjust`.
+    fused: bool = False  # Whether to use the device's own kernel.
 
 
 class Memory(NamedTuple):
@@ -104,7 +105,8 @@ class SelfAttention(nnx.Module):
                 for old, new in zip(cache.entries, (key, value), strict=True)
             )
         query = (query * scale).astype(x.dtype)
-        mixed = attention(query, key, value, view.mask, view.adjust, view.table, cache is None)
+        how = (view.adjust, view.table, cache is None, view.fused)
+        mixed = attention(query, key, value, view.mask, *how)
         return self.out(mixed.reshape(len(x), -1)), cache and KeysValues(key, value)
 
 

@@ -14,8 +14,8 @@ from orpo_exp.types import Array, Prompts, TokenRows
 
 
 class Decoder(nnx.Module):
-    def __init__(self, spec: ModelSpec, dtype: str, remat: str) -> None:
-        self.spec, self.dtype, self.remat = spec, dtype, remat
+    def __init__(self, spec: ModelSpec, dtype: str, remat: str, fused: bool) -> None:
+        self.spec, self.dtype, self.remat, self.fused = spec, dtype, remat, fused
         vocab, places = ("vocab", spec.vocab_size), (None, spec.max_positions)
         self.tokens = Embedding(vocab, spec.width)
         self.positions = Embedding(places, spec.width) if spec.learned_positions else None
@@ -48,7 +48,8 @@ class Decoder(nnx.Module):
         if spec.alibi:
             return View(mask, None, Alibi(spec.query_scale), Alibi.slopes(spec.heads))
         angles = rotation(spec.rope, mask.query_positions) if spec.rope else None
-        return View(mask, angles, SoftCap(spec.attention_cap) if spec.attention_cap else None)
+        cap = SoftCap(spec.attention_cap) if spec.attention_cap else None
+        return View(mask, angles, cap, fused=self.fused)
 
     def empty_cache(self, rows: int, length: int) -> Cache:
         spec = self.spec

@@ -29,8 +29,8 @@ class PositionBias(nnx.Module):
 
 
 class EncoderDecoder(Decoder):
-    def __init__(self, spec: ModelSpec, dtype: str, remat: str) -> None:
-        super().__init__(spec, dtype, remat)
+    def __init__(self, spec: ModelSpec, dtype: str, remat: str, fused: bool) -> None:
+        super().__init__(spec, dtype, remat, fused)
         assert spec.encoder is not None
         self.position_bias = PositionBias(spec.heads, spec.encoder, both_ways=False)
         self.encoder_position_bias = PositionBias(spec.heads, spec.encoder, both_ways=True)

@@ -26,10 +26,14 @@ Axes = Sequence[str | None]
 
 
 def make_mesh(
-    data: int = 1, fsdp: int = -1, tensor: int = 1, over: Sequence[Any] | None = None
+    data: int | None = None,
+    fsdp: int | None = None,
+    tensor: int | None = None,
+    over: Sequence[Any] | None = None,
 ) -> Mesh:
-    """A mesh `over` some devices, or all. An axis of size -1 takes the devices that are left."""
-    over = over or jax.devices()
+    """A mesh `over` some devices, or all. An axis of size -1 takes the devices that are left,
+    and so does `fsdp` if it has no size."""
+    over, data, fsdp, tensor = over or jax.devices(), data or 1, fsdp or -1, tensor or 1
     asked = {"data": data, "fsdp": fsdp, "tensor": tensor}
     devices = len(over)
     fixed = math.prod(size for size in asked.values() if size != -1)
@@ -63,7 +67,8 @@ def _arrange(shape: list[int], devices: Sequence[Any]) -> np.ndarray:
 def platform() -> str:
     """What the code being traced will run on. In a plan, that is not this machine."""
     device = jax.sharding.get_abstract_mesh().abstract_device
-    return "tpu" if device and device.device_kind.startswith("TPU") else jax.default_backend()
+    kinds = {"TPU": "tpu", "NVIDIA": "gpu"}
+    return kinds.get(device.device_kind.split()[0] if device else "", jax.default_backend())
 
 
 def row_count(mesh: Mesh) -> int:

@@ -13,8 +13,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, cast
 
-import xxhash
-
 PACKAGE = Path(__file__).parents[1]
 _BLOCK = 1 << 22
 _UTF8 = codecs.getwriter("utf-8")
@@ -104,9 +102,15 @@ def replacing(path: Path, mode: str = "w") -> Iterator[IO[Any]]:
         draft.replace(path)
 
 
+def _new_digest() -> Any:
+    import xxhash  # task=bench runs where it isn't installed.
+
+    return xxhash.xxh3_128()
+
+
 def digest_files(files: Iterable[Path]) -> str:
     """A fingerprint of local files' bytes, whatever their names and dates."""
-    digest = xxhash.xxh3_128()
+    digest = _new_digest()
     for file in files:
         digest.update(f"{file.stat().st_size}:".encode())
         with file.open("rb") as stream:
@@ -116,7 +120,7 @@ def digest_files(files: Iterable[Path]) -> str:
 
 
 def digest_values(values: Iterable[Any]) -> str:
-    digest = xxhash.xxh3_128()
+    digest = _new_digest()
     for value in values:
         digest.update(json.dumps(value, default=repr).encode() + b"\n")
     return digest.hexdigest()

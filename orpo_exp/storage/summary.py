@@ -89,6 +89,7 @@ class Summary(Record):
     eval: dict[str, Any] = {}  # The last evaluation's metrics.
     export: Exported | None = None
     plan: dict[str, Any] = {}
+    bench: dict[str, Any] = {}
     versions: dict[str, str | None] = {}
 
     @property

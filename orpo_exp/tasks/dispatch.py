@@ -53,7 +53,7 @@ def check_code(config: Config) -> None:
         registry.load_plugins(config.plugins)
     if config.task not in ("report", "export"):
         check_loss_settings(config.loss)
-    if config.task in ("train", "plan"):
+    if config.task in ("train", "plan", "bench"):
         find_optimizer(config.optim)
     if config.task == "train":
         find_tracker(config.tracker.kind)

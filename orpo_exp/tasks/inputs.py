@@ -17,7 +17,6 @@ from orpo_exp.data.check import (
 from orpo_exp.data.sources import find_source
 from orpo_exp.data.stream import Subset, split, whole
 from orpo_exp.data.tokenize import Encoder, SeparateEncoder
-from orpo_exp.errors import OrpoError
 from orpo_exp.evaluation.labels import Labels, find_labels
 from orpo_exp.hf.folder import ModelFolder, find_model
 from orpo_exp.hf.weights import with_resolved_head
@@ -26,9 +25,8 @@ from orpo_exp.parallel import hosts
 from orpo_exp.storage.paths import digest_values
 from orpo_exp.storage.run_folder import RunFolder
 from orpo_exp.tasks.job import Job, Shared
+from orpo_exp.tasks.shape import pick_max_length
 from orpo_exp.training.resume import CONTENTS
-
-_DEFAULT_MAX_LENGTH = 1024
 
 
 @dataclass(frozen=True)
@@ -86,17 +84,6 @@ class Inputs:
                 folder.write_lines(f"{prefix}cut.jsonl", cut_rows(corpus))
 
 
-def pick_max_length(config: Config, model: ModelFolder) -> int:
-    limit = model.spec.max_positions
-    max_length = config.data.max_length or min(_DEFAULT_MAX_LENGTH, limit)
-    if max_length > limit:
-        raise OrpoError(
-            f"data.max_length={max_length} is more than the {limit} tokens that {model.name} "
-            f"can take. Use data.max_length={limit} or less."
-        )
-    return max_length
-
-
 def load_inputs(job: Job, with_eval: bool = True) -> Inputs:
     config, data = job.config, job.config.data
     # Mistyped paths are found before the model is fetched.
@@ -123,5 +110,5 @@ def load_inputs(job: Job, with_eval: bool = True) -> Inputs:
     else:
         train, held_out = whole(corpus), whole(eval_corpus)
     config = replace(config, data=replace(data, max_length=max_length))
-    model = model if config.task == "inspect" else with_resolved_head(model)
+    model = model if config.task in ("inspect", "plan") else with_resolved_head(model)
     return Inputs(config, model, chat, corpus, eval_corpus, train, held_out)

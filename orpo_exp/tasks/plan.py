@@ -1,143 +1,141 @@
-"""`task=plan`: compiles the real step for a TPU slice, with no weights and no TPU."""
+"""`task=plan`: compiles the real job for devices that aren't here, with no weights."""
 
-import math
-import os
-import re
+from collections import Counter
 from dataclasses import asdict
-from importlib.util import find_spec
-from pathlib import Path
+from functools import partial
 from typing import Any
 
-import jax
 import numpy as np
-from jax.experimental import topologies
 
-from orpo_exp.config.settings import Config, PlanSettings
-from orpo_exp.console import say
-from orpo_exp.errors import OrpoError, first_line, is_out_of_memory
-from orpo_exp.hf.folder import ModelFolder, find_model
+from orpo_exp.config.settings import DEMO, Config
+from orpo_exp.console import say, warn
+from orpo_exp.data.lengths import token_lengths
+from orpo_exp.data.sources import find_source
+from orpo_exp.errors import Unavailable
+from orpo_exp.hf.folder import ModelFolder
+from orpo_exp.inference.generate import lower_generation
+from orpo_exp.losses import LossConfig
 from orpo_exp.models.architecture import Architecture
+from orpo_exp.parallel.absent import absent_devices
 from orpo_exp.parallel.mesh import make_mesh
+from orpo_exp.storage.paths import write_text
 from orpo_exp.storage.run_folder import RunFolder
 from orpo_exp.storage.summary import Status
-from orpo_exp.tasks.inputs import pick_max_length
+from orpo_exp.tasks.inputs import load_inputs
 from orpo_exp.tasks.job import Job
+from orpo_exp.tasks.shape import model_shape, pick_max_length
+from orpo_exp.training import memory
+from orpo_exp.training.fit import attention_kernel, mean_fill
 from orpo_exp.training.layout import Layout, Workload
-from orpo_exp.training.memory import GIB, advice, resident_gib
 from orpo_exp.training.setup import make_layout
+from orpo_exp.training.throughput import useful_flops
 
-# What a program may use: a device's memory, less what the runtime keeps.
-_LIMIT_GIB = {"v3": 15.48, "v4": 30.75, "v5e": 15.75, "v5p": 95.0, "v6e": 31.25}
+_STEPS = 200  # Means are over up to this many.
 
 
 def run(job: Job, folder: RunFolder) -> None:
     config, settings = job.config, job.config.plan
-    devices, limit = _devices(settings)
-    mesh, model = make_mesh(**asdict(config.mesh), over=devices), _model(config)
-    window = pick_max_length(config, model)
-    longest = np.array([[window] * 3 if model.spec.encoder else [1, window - 1, window - 1]])
-    workload = Workload(longest, longest, config.train.batch_size)
+    devices = absent_devices(settings.topology or "", settings.slices)
+    mesh, model = make_mesh(**asdict(config.mesh), over=devices), model_shape(config)
+    workload, data = _workload(job, model)
+    say(f"Compiling the job of {model.name} for {len(devices)} devices of {settings.topology}.")
     layout = make_layout(config, model, mesh, workload, job.shared.programs)
 
-    say(f"Compiling the step of {model.name} for {len(devices)} devices of {settings.topology}.")
-    programs = layout.largest_step()
-    peak, compiled = _peak_gib(programs, layout)
+    peaks, is_accepted = _peaks(config, layout)
+    limit = memory.usable_gib(layout.device) or 0
     found: dict[str, Any] = {
-        "fits": compiled and peak <= limit,
-        "peak_gib": round(peak, 3),
+        "fits": is_accepted and max(peaks.values()) <= limit,
+        "peak_gib": max(peaks.values()),
+        "peaks_gib": peaks,
         "limit_gib": limit,
-        "parameters": count_parameters(model),
-        "mesh": dict(mesh.shape),
+        "state_gib": round(memory.resident_gib(layout), 2),
+        "parameters": memory.count_parameters(Architecture(model.spec)),
+        "mesh": dict(layout.mesh.shape),
         "topology": settings.topology,
         "slices": settings.slices,
-        "state_gib": round(resident_gib(layout), 2),
-        "row_slots": max(layout.limit, int(longest.sum()) - 1 if layout.loss.needs_pairs else 0),
+        "data": data,
+        "row_slots": layout.largest_call().slots,
         "dtype": layout.architecture.dtype,
         "remat": layout.architecture.remat,
-        "attention": "splash" if "splash_mha" in programs[0].as_text() else "tiled",
+        "attention": attention_kernel(layout),
+        **_work(layout, folder, with_hlo=settings.hlo and is_accepted),
     }
-    found["advice"] = [] if found["fits"] else advice(config, layout, limit)
+    found["advice"] = [] if found["fits"] else memory.advice(config, layout, limit)
     folder.write_value("plan.json", found)
     folder.start_summary(task="plan", status=Status.FINISHED, plan=found)
     _print(found)
     say(f"Wrote plan.json in {folder.path}")
 
 
-def count_parameters(model: ModelFolder) -> int:
-    return sum(math.prod(p.shape) for p in Architecture(model.spec).parameters().values())
-
-
-def _model(config: Config) -> ModelFolder:
-    carried = config.plan.config or {}
-    if carried.get("_name_or_path") == config.model.path and config.model.revision is None:
-        return ModelFolder(config.model.path, Path(), None, carried)
-    return find_model(config.model.path, config.model.revision)
-
-
-def _devices(settings: PlanSettings) -> tuple[list[Any], float]:
-    named = re.fullmatch(r"(\w+):(\d+(?:x\d+){1,2})", settings.topology or "")
-    if not named or named[1] not in _LIMIT_GIB:
-        raise OrpoError(
-            f"plan.topology={settings.topology} is not valid. Use CHIP:SHAPE, such as v5e:4x4 or "
-            f"v5p:4x4x4, with one of these chips: {', '.join(_LIMIT_GIB)}."
-        )
-    if find_spec("libtpu") is None:
-        raise OrpoError(
-            "task=plan needs the TPU compiler, which runs on Linux on x86-64. "
-            f"Install it with: pip install 'jax[tpu]=={jax.__version__}'"
-        )
-    jax.config.update("jax_platforms", "cpu")  # A real TPU would wait for its slice's other hosts.
-    os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # Or libtpu asks a cloud metadata address who we are.
-    quiet = {"TPU_ACCELERATOR_TYPE": "v5litepod-1", "TPU_WORKER_HOSTNAMES": "localhost"}
-    for name, value in (quiet | {"ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}).items():
-        os.environ.setdefault(name, value)
-    options: dict[str, Any] = {"num_slices": settings.slices}
-    if named[1] in ("v4", "v5p"):  # Their chips' two cores act as one device.
-        options["chip_config_name"] = "megacore"
-    if named[2] == "1x1":
-        options["chips_per_host_bounds"] = (1, 1, 1)
-    try:
-        found = topologies.get_topology_desc(named[0], "tpu", **options)
-    except (RuntimeError, ValueError) as error:
-        raise OrpoError(
-            f"plan.topology={named[0]} is no slice that the compiler knows ({first_line(error)}). "
-            "v3, v5e and v6e have two sides, as in v5e:4x4; v4 and v5p have three."
-        ) from error
-    return list(found.devices), _LIMIT_GIB[named[1]]
-
-
-def _peak_gib(programs: list[Any], layout: Layout) -> tuple[float, bool]:
-    """And whether the compiler accepted them. The state stays on the device while each one runs."""
-    resident, peak = resident_gib(layout), 0.0
-    for program in programs:
+def _workload(job: Job, model: ModelFolder) -> tuple[Workload, str | None]:
+    """And the data that it is from. Without any, every pair is as long as the settings allow."""
+    config, has_encoder = job.config, model.spec.encoder is not None
+    data, window, size = config.data, pick_max_length(config, model), config.train.batch_size
+    if data.path != DEMO:
         try:
-            sizes = program.compile().memory_analysis()
-        except jax.errors.JaxRuntimeError as error:
-            if not is_out_of_memory(error):
-                raise
-            return _refused_gib(str(error), resident), False
-        new_outputs = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-        working = sizes.temp_size_in_bytes + sizes.generated_code_size_in_bytes + new_outputs
-        peak = max(peak, max(resident, sizes.argument_size_in_bytes / GIB) + working / GIB)
-    return peak, True
+            source = find_source(data.path if job.data is None else job.data, data)
+            needs_pairs = LossConfig.of(config.loss).needs_pairs
+            trained = scored = token_lengths(source, data, needs_pairs, window, has_encoder)
+            if trained is None or scored is None:
+                inputs = load_inputs(job)
+                trained = inputs.train.index["lengths"]
+                scored = np.concatenate([trained, inputs.held_out.index["lengths"]])
+            return Workload(trained, scored, min(size, len(trained))), data.path
+        except Unavailable as error:
+            warn(f"{error} The plan is for the longest pairs instead.")
+    longest = np.array([[window] * 3 if has_encoder else [1, window - 1, window - 1]])
+    return Workload(longest, longest, size), None
 
 
-def _refused_gib(message: str, resident: float) -> float:
-    """What the compiler says it would have needed. Its wording changes from release to release."""
-    if working := re.search(r"temporaries \(([\d.]+)G\)", message):
-        return resident + float(working[1])
-    used = re.search(r"Used ([\d.]+)G of", message)
-    return max(resident, float(used[1]) if used else 0)
+def _peaks(config: Config, layout: Layout) -> tuple[dict[str, float], bool]:
+    """Each program's GiB, and whether the compiler accepted all. The state stays meanwhile."""
+    lowered = layout.other_programs()
+    if config.train.samples:
+        prompts = (config.train.samples, int(layout.workload.scored[:, 0].max()))
+        model = (layout.architecture, layout.mesh)
+        lowered["generation"] = lower_generation(*model, *prompts, config.generate)
+    builds = {"training": partial(layout.compiled, layout.largest_call())}
+    builds |= {name: program.compile for name, program in lowered.items()}
+    peaks, resident = {}, memory.resident_gib(layout)
+    for name, build in builds.items():
+        peak, is_accepted = memory.compiled_gib(build, resident)
+        peaks[name] = round(peak, 3)
+        if not is_accepted:
+            break
+    return peaks, is_accepted
+
+
+def _work(layout: Layout, folder: RunFolder, with_hlo: bool) -> dict[str, Any]:
+    batches = layout.workload.batches(_STEPS)
+    calls = Counter(call for batch in batches for call in layout.calls(batch))
+    shapes = []
+    for number, call in enumerate(sorted(calls)):
+        name = f"shape_{number}.hlo.txt" if with_hlo else None
+        if name is not None:
+            folder.write(name, partial(write_text, text=layout.compiled(call).as_text()))
+        calls_per_step = calls[call] / len(batches)
+        shapes.append({"slots": call.slots, "calls_per_step": calls_per_step, "hlo": name})
+    useful = np.mean([useful_flops(layout, batch) for batch in batches]) / 1e12
+    return {
+        "token_fill": mean_fill(layout, _STEPS),
+        "useful_tflop": float(useful),
+        "shapes": shapes,
+    }
 
 
 def _print(found: dict[str, Any]) -> None:
     mesh = " ".join(f"{axis}={size}" for axis, size in found["mesh"].items())
+    peaks = ", ".join(f"{name} {peak:.1f}" for name, peak in found["peaks_gib"].items())
+    wasted = f"{1 - found['token_fill']:.0%} of the slots are filler"
+    wasted += ", and every layer is computed twice" * (found["remat"] == "full")
     say(f"\n  parameters  {found['parameters']:,}")
+    say(f"  data        {found['data'] or 'none given, so every pair is as long as it can be'}")
     say(f"  mesh        {mesh}")
     say(f"  rows        up to {found['row_slots']:,} slots, {found['attention']} attention")
     say(f"  compute     {found['dtype']}, remat {found['remat']}")
+    say(f"  work        {found['useful_tflop']:,.4g} useful TFLOP a step; {wasted}")
     say(f"  state       {found['state_gib']} GiB a device: weights, gradient and optimiser")
-    say(f"  peak        {found['peak_gib']} GiB a device, of {found['limit_gib']} GiB")
+    say(f"  peak        {found['peak_gib']} GiB a device, of {found['limit_gib']} GiB ({peaks})")
     say("\nIt fits." if found["fits"] else "\nIt does not fit. Try any of these:")
     for change in found["advice"]:
         say(f"  - {change}")

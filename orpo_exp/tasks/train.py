@@ -31,7 +31,7 @@ from orpo_exp.training.memory import advising
 from orpo_exp.training.resume import check_resumable, identify, resumed_state
 from orpo_exp.training.setup import check_loss, make_layout, with_device_defaults
 from orpo_exp.training.state import initial_weights
-from orpo_exp.training.stepper import Stepper
+from orpo_exp.training.stepper import Stepper, runs_ahead
 
 
 def run(job: Job, folder: RunFolder) -> None:
@@ -56,7 +56,9 @@ def run(job: Job, folder: RunFolder) -> None:
 
     checks, labels = inputs.check(job.shared), inputs.labels(inputs.held_out)
     layout = make_layout(config, inputs.model, mesh, _workload(inputs, labels), programs)
-    load = partial(initial_weights, inputs.model, layout.architecture, mesh, config.train.seed)
+    load = partial(
+        initial_weights, inputs.model, layout.architecture, layout.mesh, config.train.seed
+    )
     with advising(config, layout), hosts.together("loaded"):  # Bad weights must leave no run.
         start = load() if is_new else None
     open_run(job, folder, inputs, total_steps, identity=identity, **checks)
@@ -82,11 +84,12 @@ def run(job: Job, folder: RunFolder) -> None:
             *(held_out_reference, layout, folder, tracker.log_table),
         )
         state = Loop(
-            Stepper(config, layout, stream, total_steps, reference),
+            Stepper(config, layout, stream, total_steps, reference).start,
             state,
             total_steps,
             _hooks(inputs, layout, folder, checkpoints, tracker, callbacks, evaluation),
             folder.summary.stopped_early,
+            runs_ahead=runs_ahead(layout),
         ).run()
         export_run(folder, checkpoints, config, programs, state.params, inputs.model)
     print_outcome(folder)

@@ -28,10 +28,14 @@ class Callbacks(Hook):
     """It must come first, so that the others see the metrics that it adds."""
 
     def __init__(self, names: Sequence[str], run: Any) -> None:
+        self.sees_steps = any(hasattr(find_callback(name), "on_step") for name in names)
         self.callbacks = []
         for name in names if hosts.is_main() else ():
             with registry.user_code(f"The callback {name}"):
                 self.callbacks.append((name, registry.construct(find_callback(name), run=run)))
+
+    def needs_state(self, step: int) -> bool:
+        return self.sees_steps  # It may end the run at any of them.
 
     def on_metrics(self, loop: Loop, split: str, metrics: dict[str, Any]) -> None:
         if loop.error:

@@ -15,7 +15,7 @@ from orpo_exp.storage.paths import local_folder
 from orpo_exp.storage.run_folder import RunFolder
 from orpo_exp.training.checkpoint import LARGEST_WEIGHT, Checkpoints
 from orpo_exp.training.layout import Layout
-from orpo_exp.training.loop import Hook, Loop
+from orpo_exp.training.loop import Hook, Loop, recurs
 
 # A run has diverged when its chosen answers' log-probability is this many times lower than both
 # a uniform guess's and the run's own first value.
@@ -52,6 +52,10 @@ class Profiler(Hook):
 
     folder: RunFolder
     tracing: ExitStack = field(default_factory=ExitStack)
+    has_traced: bool = False
+
+    def needs_state(self, step: int) -> bool:
+        return not self.has_traced  # So that the trace holds whole steps.
 
     def before_step(self, loop: Loop) -> None:
         done = loop.step - loop.first_step
@@ -61,6 +65,7 @@ class Profiler(Hook):
             loop.resources.enter_context(self.tracing).enter_context(jax.profiler.trace(target))
         elif done == 3:
             self.tracing.close()
+            self.has_traced = True
 
 
 @dataclass
@@ -112,6 +117,9 @@ class Checkpointing(Hook):
     def on_start(self, loop: Loop) -> None:
         self.saved_step = loop.step or None
         loop.resources.callback(self.layout.release)
+
+    def needs_state(self, step: int) -> bool:
+        return step == self.config.export.step or recurs(step, self.config.train.checkpoint_every)
 
     def after_step(self, loop: Loop) -> None:
         self.checkpoints.raise_failure()

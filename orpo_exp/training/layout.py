@@ -28,6 +28,20 @@ class Workload(NamedTuple):
     scored: np.ndarray  # Those that are only scored, as well as the trained ones.
     batch_size: int
 
+    def batches(self, most: int) -> np.ndarray:
+        """[steps, batch_size, 3]: the lengths of some steps, the same on every host."""
+        random, size = np.random.RandomState(0), len(self.trained)
+        steps = max(2, min(most, 32 * most // self.batch_size))
+        epochs = [random.permutation(size) for _ in range(-(-steps * self.batch_size // size))]
+        return self.trained[np.concatenate(epochs)[: steps * self.batch_size].reshape(steps, -1)]
+
+
+class Call(NamedTuple):
+    """One compiled call of a step. Equal ones run the same program."""
+
+    slots: int  # On each device that has rows of its own.
+    shape: Any  # The layout's own description.
+
 
 @dataclass
 class Layout(ABC):
@@ -62,16 +76,37 @@ class Layout(ABC):
         reference: np.ndarray | None,
         beta: float,
         rate: float | None,
-    ) -> tuple[TrainState, dict[str, float]]:
-        """Consumes `state`. The step has finished on the devices when this returns."""
+    ) -> tuple[TrainState, dict[str, Any]]:
+        """Consumes `state`. The devices may still be at work when this returns."""
 
     @abstractmethod
     def score(self, weights: Weights, examples: Sequence[Example]) -> Scores:
         """NumPy scores, in the order of `examples`."""
 
     @abstractmethod
-    def largest_step(self) -> list[Any]:
-        """The lowered programs of the step that needs the most memory."""
+    def calls(self, lengths: np.ndarray) -> list[Call]:
+        """What a step of examples with these lengths, [examples, 3], would run."""
+
+    @abstractmethod
+    def largest_call(self) -> Call:
+        """The one that needs the most memory."""
+
+    @abstractmethod
+    def compiled(self, call: Call) -> Any: ...
+
+    @abstractmethod
+    def other_programs(self) -> dict[str, Any]:
+        """Lowered, by what they do: the largest one that scores, and any that ends a step."""
+
+    @abstractmethod
+    def real_slots(self, lengths: np.ndarray) -> int: ...
+
+    def token_fill(self, lengths: np.ndarray, calls: Sequence[Call]) -> float:
+        return self.real_slots(lengths) / (self.devices * sum(call.slots for call in calls))
+
+    @property
+    def device(self) -> Any:
+        return self.mesh.devices.flat[0]
 
     def abstract_state(self) -> TrainState:
         return abstract_state(self.architecture, self.mesh, self.optimizer)

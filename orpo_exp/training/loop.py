@@ -10,12 +10,19 @@ from orpo_exp.parallel import stopping
 from orpo_exp.storage.summary import EarlyStop
 from orpo_exp.training.state import TrainState
 
+Running = Callable[[], dict[str, Any]]  # Waits for a step, and gives its metrics.
+
 
 class Hook:
     """Hooks are called in the order of their list, on every host."""
 
     def on_start(self, loop: "Loop") -> None:
         """Before this job's first step. In a resumed run, `loop.step` is above 0."""
+
+    def needs_state(self, step: int) -> bool:
+        """Whether it may read the state after `step`, or end the run there. If no hook does, the
+        next step is queued first, and `loop.state` is that step's."""
+        return False
 
     def before_step(self, loop: "Loop") -> None: ...
 
@@ -28,29 +35,36 @@ class Hook:
         """The run is finished or has to stop, and its state is whole."""
 
 
+def recurs(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0
+
+
 @dataclass
 class Loop:
-    train_step: Callable[[TrainState, int], tuple[TrainState, dict[str, Any]]]
+    start_step: Callable[[TrainState, int], tuple[TrainState, Running]]
     state: TrainState
     total_steps: int
     hooks: Sequence[Hook]
     early_stop: EarlyStop | None = None
+    runs_ahead: bool = False  # Whether to queue a step while the one before it runs.
     error: UserCodeError | None = None  # A hook sets it to end the run once the state is saved.
     resources: ExitStack = field(default_factory=ExitStack)  # Closed however the loop ends.
 
     def __post_init__(self) -> None:
         self.step = self.first_step = int(self.state.step)  # The steps done.
+        self._queue: list[Running] = []
 
     def run(self) -> TrainState:
         with stopping.deferred(), self.resources:
             try:
                 self._call("on_start")
+                is_asked_to_stop = False
                 while not (self.is_finished or self.error):
                     self._call("before_step")
-                    self.state, metrics = self.train_step(self.state, self.step + 1)
-                    self.step += 1
-                    self.report("train", metrics)
-                    stopping.stop_if_asked()
+                    self._take_step(self.runs_ahead and not is_asked_to_stop)
+                    is_asked_to_stop = is_asked_to_stop or stopping.is_asked()
+                    if is_asked_to_stop and not self._queue:
+                        raise stopping.StopRequested
                     self._call("after_step")
             except stopping.StopRequested:
                 self._call("on_exit")
@@ -60,13 +74,22 @@ class Loop:
             raise self.error
         return self.state
 
+    def _take_step(self, may_run_ahead: bool) -> None:
+        step = self.step + 1
+        waits = step == self.total_steps or any(hook.needs_state(step) for hook in self.hooks)
+        while len(self._queue) < 1 + (may_run_ahead and not waits):
+            self.state, running = self.start_step(self.state, step + len(self._queue))
+            self._queue.append(running)
+        metrics, self.step = self._queue.pop(0)(), step
+        self.report("train", metrics)
+
     @property
     def is_finished(self) -> bool:
         return self.step >= self.total_steps or self.early_stop is not None
 
     def is_due(self, every: int) -> bool:
         """What recurs is always due at the last step. An `every` of 0 means only then."""
-        return self.is_finished or (every > 0 and self.step % every == 0)
+        return self.is_finished or recurs(self.step, every)
 
     def finish_here(self, reason: str) -> None:
         if not self.is_finished:

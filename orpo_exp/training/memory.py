@@ -1,14 +1,19 @@
 """What a device must hold, and what to change when it can't. Plans and real runs share this."""
 
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from orpo_exp.config.settings import Config
 from orpo_exp.errors import OrpoError, first_line, is_out_of_memory
+from orpo_exp.models.architecture import Architecture
+from orpo_exp.parallel import hosts
+from orpo_exp.parallel.chips import chip_or_guess
 from orpo_exp.training.layout import Layout
 
 GIB = 2**30
@@ -23,6 +28,56 @@ def resident_gib(layout: Layout) -> float:
     """The weights, the optimiser's state and the gradient, which stay from step to step."""
     state = layout.abstract_state()
     return (bytes_on_a_device(state) + bytes_on_a_device(state.params)) / GIB
+
+
+def usable_gib(device: Any) -> float | None:
+    """What a program may use of a device's memory. None on a CPU."""
+    if device.platform == "cpu":
+        return None
+    if jax.default_backend() == "cpu":  # The device is only planned for.
+        return chip_or_guess(device).memory_gib
+    own = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0) / GIB
+    return min(hosts.gather("memory compared", own)) or chip_or_guess(device).memory_gib or None
+
+
+def estimated_gib(layout: Layout) -> float:
+    """A device's peak in training, roughly, without compiling anything."""
+    architecture, tensor = layout.architecture, layout.mesh.shape["tensor"]
+    spec, size = architecture.spec, jnp.dtype(architecture.dtype).itemsize
+    slots = max(layout.limit, int(layout.workload.trained.sum(axis=1).max()))
+    split = 2 * (spec.head_size * (spec.heads + spec.num_kv_heads) + spec.mlp_width) / tensor
+    kept = spec.width if architecture.remat == "full" else 3 * spec.width + split
+    activations = slots * (spec.layers * kept + 8 * (spec.width + spec.mlp_width / tensor)) * size
+    weights = count_parameters(architecture)
+    # Two layers are gathered at a time, beside one's gradient. So are the head and its gradient.
+    gathered = (weights / spec.layers * (2 * size + 4) + 8 * spec.vocab_size * spec.width) / tensor
+    rounded = weights * size * layout.mesh.shape["data"] / layout.mesh.size * (size < 4)
+    return resident_gib(layout) + (activations + gathered + rounded) / GIB
+
+
+def compiled_gib(compile_program: Callable[[], Any], resident: float) -> tuple[float, bool]:
+    """A program's peak beside the `resident` state, and whether the compiler accepted it."""
+    try:
+        sizes = compile_program().memory_analysis()
+    except jax.errors.JaxRuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        return _refused_gib(str(error), resident), False
+    new_outputs = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    working = sizes.temp_size_in_bytes + sizes.generated_code_size_in_bytes + new_outputs
+    return max(resident, sizes.argument_size_in_bytes / GIB) + working / GIB, True
+
+
+def _refused_gib(message: str, resident: float) -> float:
+    """What the compiler says it would have needed. Its wording changes from release to release."""
+    if working := re.search(r"temporaries \(([\d.]+)G\)", message):
+        return resident + float(working[1])
+    used = re.search(r"Used ([\d.]+)G of", message)
+    return max(resident, float(used[1]) if used else 0)
+
+
+def count_parameters(architecture: Architecture) -> int:
+    return sum(math.prod(p.shape) for p in architecture.parameters().values())
 
 
 def advice(config: Config, layout: Layout, limit_gib: float | None) -> list[str]:

@@ -1,77 +1,79 @@
 """Fits the model and the data to the devices: compute type, LoRA, microbatch size and layout."""
 
 from dataclasses import replace
+from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax.sharding import Mesh
 
 from orpo_exp import registry
 from orpo_exp.config.settings import Config, LoraSettings
 from orpo_exp.console import notice
+from orpo_exp.errors import OrpoError
 from orpo_exp.hf.folder import ModelFolder
+from orpo_exp.kernels.attention import has_fused_kernel
 from orpo_exp.losses import LossConfig
 from orpo_exp.losses.check import check_shares
 from orpo_exp.models.architecture import Architecture
 from orpo_exp.models.lora import Lora, pick_lora
 from orpo_exp.parallel import hosts
-from orpo_exp.parallel.mesh import row_count
 from orpo_exp.parallel.programs import Programs
 from orpo_exp.storage.paths import cache_folder
-from orpo_exp.training.layout import Layout, Workload, default_microbatch_tokens
+from orpo_exp.training.fit import announce, fit_layout, pair_slots
+from orpo_exp.training.layout import Layout, Workload
 from orpo_exp.training.optimizers import Optimizer, checked_optimizer
 from orpo_exp.training.packed.layout import PackedLayout
-from orpo_exp.training.packed.row_plan import round_up
 from orpo_exp.training.padded.layout import PaddedLayout
 from orpo_exp.training.state import decay_mask, default_dtype
 
 LAYOUTS: dict[str, type[Layout]] = {"packed": PackedLayout, "padded": PaddedLayout}
-_KEPT_BYTES = 3 * 2**30  # Beyond this much a device, `auto` recomputes whole layers.
 
 
 def make_layout(
     config: Config, model: ModelFolder, mesh: Mesh, workload: Workload, programs: Programs
 ) -> Layout:
-    spec, platform = model.spec, mesh.devices.flat[0].platform
-    loss = LossConfig.of(config.loss)
+    """Under `mesh=auto`, the layout may have another mesh over the same devices."""
+    device, loss = mesh.devices.flat[0], LossConfig.of(config.loss)
     if not loss.needs_pairs:
         workload = workload._replace(trained=workload.trained * [1, 1, 0])
-    slots = _slots(config, workload.trained)
-    longest, asked = int(slots.max()), config.train.microbatch_tokens
+    architecture = Architecture(
+        model.spec,
+        config.model.dtype or default_dtype(device.platform),
+        lora=lora_of(config.model.lora, model),
+        fused_attention=_is_fused(config, model, device),
+    )
+    optimizer = Optimizer()
+    if config.task != "eval":
+        params = architecture.shapes(mesh)[0]
+        optimizer = checked_optimizer(config.optim, params, decay_mask(architecture, params))
+    start = LAYOUTS[config.train.layout](architecture, mesh, loss, 0, workload, optimizer, programs)
+    longest, asked = int(pair_slots(start).max()), config.train.microbatch_tokens
     if asked is not None and asked < longest:
         notice(
             f"train.microbatch_tokens={asked} is below the longest pair's {longest} slots. A pair "
             "is never split, so it is raised for the microbatches that need more."
         )
-    limit = asked or default_microbatch_tokens(platform)
-    # Rows much longer than a device's share of a step would only hold filler.
-    usual_share = workload.batch_size * slots.mean() / row_count(mesh)
-    limit = min(limit, round_up(max(longest, 1.25 * usual_share)))
+    layout = fit_layout(config, start)
+    announce(config, layout)
+    return layout
 
-    dtype, remat = config.model.dtype or default_dtype(platform), config.train.remat
-    if remat == "auto":
-        kept_values = spec.layers * max(limit, longest) * (5 * spec.width + 2 * spec.mlp_width)
-        remat = "light" if kept_values * jnp.dtype(dtype).itemsize <= _KEPT_BYTES else "full"
-    architecture = Architecture(spec, dtype, remat, lora_of(config.model.lora, model))
-    optimizer = Optimizer()
-    if config.task != "eval":
-        params = architecture.shapes(mesh)[0]
-        optimizer = checked_optimizer(config.optim, params, decay_mask(architecture, params))
-    kind = LAYOUTS[config.train.layout]
-    return kind(architecture, mesh, loss, limit, workload, optimizer, programs)
+
+def _is_fused(config: Config, model: ModelFolder, device: Any) -> bool:
+    has_bias = model.spec.alibi or model.spec.encoder is not None
+    is_possible = has_fused_kernel(device) and not has_bias
+    if config.train.attention == "fused" and not is_possible:
+        cause = "adds a bias to its scores" if has_bias else f"would run on {device.device_kind}"
+        raise OrpoError(
+            f"train.attention=fused has no kernel for {model.name}, which {cause}. "
+            "Use auto or tiled."
+        )
+    return is_possible and config.train.attention != "tiled"
 
 
 def check_loss(config: Config) -> None:
     """Ours have tests instead."""
     if not registry.is_built_in("loss.name", config.loss.name):
         check_shares(LossConfig.of(config.loss), config.loss.beta)
-
-
-def _slots(config: Config, lengths: np.ndarray) -> np.ndarray:
-    if config.train.layout == "padded":
-        return 2 * (lengths[:, 0] + lengths[:, 1:].max(axis=1))
-    return lengths.sum(axis=1) - 1
 
 
 def lora_of(settings: LoraSettings, model: ModelFolder) -> Lora | None:

@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 from orpo_exp.config.settings import OptimSettings
 from orpo_exp.hf.folder import ModelFolder, find_model
 from orpo_exp.hf.weights import load_params, with_resolved_head
+from orpo_exp.kernels.attention import has_fused_kernel
 from orpo_exp.models.architecture import Architecture, by_name, nested
 from orpo_exp.models.decoder import Decoder
 from orpo_exp.models.lora import first_values
@@ -142,7 +143,9 @@ def load_state(
     With `tx=None` the optimiser is the command line's default: AdamW, clipped to a norm of 1.
     """
     folder, mesh = with_resolved_head(find_model(os.fspath(model_path))), make_mesh()
-    architecture = Architecture(folder.spec, default_dtype())
+    architecture = Architecture(
+        folder.spec, default_dtype(), fused_attention=has_fused_kernel(jax.devices()[0])
+    )
     optimizer, settings = Optimizer(), OptimSettings()
     if tx is not None:
         optimizer, settings = Optimizer(Given(tx)), OptimSettings(clip_norm=0)

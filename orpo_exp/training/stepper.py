@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 
 from orpo_exp.config.settings import Config
@@ -11,12 +12,18 @@ from orpo_exp.console import say
 from orpo_exp.data.stream import Stream
 from orpo_exp.parallel import hosts
 from orpo_exp.training.layout import Layout
+from orpo_exp.training.loop import Running
 from orpo_exp.training.schedules import learning_rate
 from orpo_exp.training.state import TrainState
 from orpo_exp.training.throughput import accelerator_rates
 from orpo_exp.types import lengths_of
 
 _STEPS_AHEAD = 100  # The shapes of this many steps are compiled during the first.
+
+
+def runs_ahead(layout: Layout) -> bool:
+    """On a CPU the host is the device, and would only report each step later."""
+    return layout.device.platform != "cpu"
 
 
 @dataclass
@@ -27,9 +34,10 @@ class Stepper:
     total_steps: int
     reference: np.ndarray | None  # [the corpus's examples, 2]
     is_prepared: bool = False
+    last_ended: float = 0.0
 
-    def __call__(self, state: TrainState, step: int) -> tuple[TrainState, dict[str, Any]]:
-        """Consumes `state`."""
+    def start(self, state: TrainState, step: int) -> tuple[TrainState, Running]:
+        """Consumes `state`, and gives the devices the step without waiting for them."""
         began, examples = time.perf_counter(), self.stream.batch(step)
         if not self.is_prepared:
             self._prepare(step)
@@ -38,10 +46,17 @@ class Stepper:
             rate = learning_rate(self.config.optim, step - 1, self.total_steps)
         reference = None if self.reference is None else self.reference[self.stream.places(step)]
         beta = self.config.loss.beta
-        state, metrics = self.layout.train_step(state, examples, reference, beta, rate)
-        seconds = time.perf_counter() - began
-        metrics |= {"seconds": seconds, "pairs_per_second": len(examples) / seconds}
-        return state, metrics | accelerator_rates(self.layout, lengths_of(examples), seconds)
+        state, found = self.layout.train_step(state, examples, reference, beta, rate)
+
+        def finish() -> dict[str, Any]:
+            metrics = {name: float(value) for name, value in jax.device_get(found).items()}
+            # A step that was queued began when the one before it ended.
+            started, self.last_ended = max(began, self.last_ended), time.perf_counter()
+            seconds = self.last_ended - started
+            metrics |= {"seconds": seconds, "pairs_per_second": len(examples) / seconds}
+            return metrics | accelerator_rates(self.layout, lengths_of(examples), seconds)
+
+        return state, finish
 
     def _prepare(self, step: int) -> None:
         if not self.layout.is_compiled:

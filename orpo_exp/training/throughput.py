@@ -1,23 +1,16 @@
 """The arithmetic that a step can't do without, and its share of what the devices could do."""
 
 import math
+import statistics
+import time
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
+from orpo_exp.kernels.matmul import matmul
+from orpo_exp.parallel.chips import known_chip
 from orpo_exp.training.layout import Layout
-
-# Dense bfloat16 TFLOP/s of one JAX device, from the makers' data sheets. The first match counts.
-_PEAK_TFLOPS = {
-    "TPU v3": 61.5,
-    "TPU v4": 275,
-    "TPU v5 lite": 197,
-    "TPU v5": 459,
-    "TPU v6 lite": 918,
-    "A100": 312,
-    "H100 PCIe": 756,
-    "H100": 989,
-    "H200": 989,
-}
 
 
 def useful_flops(layout: Layout, lengths: np.ndarray) -> float:
@@ -35,11 +28,29 @@ def useful_flops(layout: Layout, lengths: np.ndarray) -> float:
     return float(products * (4 if architecture.lora else 6))  # Frozen weights have no gradient.
 
 
+def count_tokens(layout: Layout, lengths: np.ndarray) -> int:
+    """With each prompt once."""
+    return int((lengths @ [1, 1, layout.loss.needs_pairs]).sum())
+
+
 def accelerator_rates(layout: Layout, lengths: np.ndarray, seconds: float) -> dict[str, float]:
-    device = layout.mesh.devices.flat[0]
-    if device.platform == "cpu":
+    if layout.device.platform == "cpu":
         return {}
-    rates = {"tokens_per_second": int((lengths @ [1, 1, layout.loss.needs_pairs]).sum()) / seconds}
-    if peak := next((n for kind, n in _PEAK_TFLOPS.items() if kind in device.device_kind), None):
-        rates["mfu"] = useful_flops(layout, lengths) / seconds / (peak * 1e12 * layout.mesh.size)
+    rates = {"tokens_per_second": count_tokens(layout, lengths) / seconds}
+    if chip := known_chip(layout.device):
+        peak = chip.tflops * 1e12 * layout.mesh.size
+        rates["mfu"] = useful_flops(layout, lengths) / seconds / peak
     return rates
+
+
+def matmul_rate(dtype: str, seconds: float = 5) -> float:
+    """One device's median FLOP/s in large square products."""
+    size = 2048 if jax.default_backend() == "cpu" else 8192
+    square, rates = jnp.ones((size, size), dtype), []
+    multiply = jax.jit(lambda a, b: matmul("ij,jk->ik", a, b))
+    multiply(square, square).block_until_ready()
+    end = time.perf_counter() + seconds
+    while (began := time.perf_counter()) < end:
+        multiply(square, square).block_until_ready()
+        rates.append(2 * size**3 / (time.perf_counter() - began))
+    return statistics.median(rates)

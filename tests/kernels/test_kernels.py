@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 from orpo_exp.kernels import logprobs, tiled
-from orpo_exp.kernels.mask import Buckets, SoftCap, causal_mask
+from orpo_exp.kernels.attention import plain_attention
+from orpo_exp.kernels.mask import Buckets, Mask, SoftCap, causal_mask
 from orpo_exp.kernels.splash import splash_attention
+from orpo_exp.kernels.triton import triton_attention
 from orpo_exp.training.packed.pack import pack
 from orpo_exp.training.packed.row_plan import Microbatch, Shape
 from orpo_exp.types import Example
@@ -37,12 +39,10 @@ def packed_mask(length, longest, window=None):
     return causal_mask(rows)._replace(window=window and jnp.int32(window))
 
 
-def plain_attention(mask, adjust, query, key, value, table=None):
-    key, value = (jnp.repeat(x, query.shape[2] // x.shape[2], axis=2) for x in (key, value))
-    scores = jnp.einsum("rqhd,rkhd->rhqk", query, key)
-    scores = adjust(scores, table, mask) if adjust else scores
-    weights = jax.nn.softmax(jnp.where(mask.visible()[:, None], scores, -jnp.inf))
-    return jnp.einsum("rhqk,rkhd->rqhd", weights, value)
+def plain(mask, adjust):
+    return lambda query, key, value, table=None: plain_attention(
+        query, key, value, mask, adjust, table
+    )
 
 
 def normal(*shapes, scale=1.0):
@@ -62,7 +62,7 @@ def test_tiled_attention(window, adjust, monkeypatch):
         return tiled.tiled_attention(query, key, value, mask, table, adjust)
 
     inputs = normal(*((2, 99, heads, 4) for heads in (6, 2, 2)), (8, 6))
-    assert_same_value_and_gradients(ours, partial(plain_attention, mask, adjust), *inputs)
+    assert_same_value_and_gradients(ours, plain(mask, adjust), *inputs)
 
 
 @pytest.mark.parametrize(("window", "cap", "num_kv_heads"), [(None, None, 2), (40, 2.0, 1)])
@@ -71,8 +71,35 @@ def test_splash_attention_in_interpret_mode(window, cap, num_kv_heads):
     assert mask.visible()[0, 128:, :128].any()
     ours = partial(splash_attention, mask=mask, soft_cap=cap, interpret=True)
     inputs = normal(*((2, 360, heads, 128) for heads in (4, num_kv_heads, num_kv_heads)), scale=0.4)
-    plain = partial(plain_attention, mask, cap and SoftCap(cap))
-    assert_same_value_and_gradients(ours, plain, *inputs)
+    assert_same_value_and_gradients(ours, plain(mask, cap and SoftCap(cap)), *inputs)
+
+
+@pytest.mark.parametrize(
+    ("window", "cap", "heads", "size"), [(None, None, (6, 2), 24), (40, 2.0, (3, 1), 128)]
+)
+def test_triton_attention_in_interpret_mode(window, cap, heads, size):
+    mask = packed_mask(360, 48, window)
+    assert 0.1 < mask.blocks(64).mean() < 0.4
+    ours = partial(triton_attention, mask=mask, soft_cap=cap, interpret=True)
+    inputs = normal(*((2, 360, n, size) for n in (*heads, heads[1])), scale=0.4)
+    assert_same_value_and_gradients(ours, plain(mask, cap and SoftCap(cap)), *inputs)
+
+
+def test_triton_attention_reads_a_cache_with_one_query():
+    slots = np.tile(np.arange(90), (2, 1))
+    mask = Mask(slots - 70, (slots >= [[0], [66]]).astype(int), slots[:, 70:71], slots)
+    ours = partial(triton_attention, mask=mask, interpret=True)
+    inputs = normal((2, 1, 4, 16), (2, 90, 2, 16), (2, 90, 2, 16))
+    assert_same_value_and_gradients(ours, plain(mask, None), *inputs)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_blocks_that_are_skipped_are_empty(seed):
+    random = np.random.RandomState(seed)
+    size, window = 2 ** random.randint(2, 7), [None, 3, 30][seed % 3]
+    mask = packed_mask(384, 48, window)
+    seen = np.reshape(mask.visible(), (2, -1, size, 384 // size, size)).any(axis=(2, 4))
+    assert (np.asarray(mask.blocks(size)) >= seen).all()
 
 
 def test_scores_are_never_held_whole():

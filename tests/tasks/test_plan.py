@@ -1,16 +1,20 @@
-"""The real step, compiled for TPUs that aren't here."""
+"""The real step, compiled for TPUs and GPUs that aren't here."""
 
 import json
+import re
 from importlib.util import find_spec
 
 import pytest
 
 from orpo_exp.cli.compose import compose_config
 from orpo_exp.errors import OrpoError
-from orpo_exp.tasks import plan
+from orpo_exp.models.architecture import Architecture
+from orpo_exp.tasks.shape import model_shape
+from orpo_exp.training.memory import count_parameters
 from tests import tiny
-from tests.helpers import command, run
+from tests.helpers import command, run, write_jsonl
 
+needs_cuda = pytest.mark.skipif(not find_spec("jax_cuda12_plugin"), reason="needs the cuda extra")
 needs_compiler = pytest.mark.skipif(not find_spec("libtpu"), reason="needs the tpu extra")
 
 
@@ -21,10 +25,16 @@ def planned(tmp_path, *words):
 
 @pytest.mark.parametrize(
     ("preset", "parameters"),
-    [("mistral_7b", 7_241_732_096), ("falcon_7b", 6_921_720_704), ("falcon_40b", 41_303_293_952)],
+    [
+        ("smollm2_135m", 134_515_008),
+        ("mistral_7b", 7_241_732_096),
+        ("falcon_7b", 6_921_720_704),
+        ("falcon_40b", 41_303_293_952),
+    ],
 )
-def test_large_presets_carry_their_models_sizes(preset, parameters):
-    assert plan.count_parameters(plan._model(compose_config([f"model={preset}"]))) == parameters
+def test_presets_carry_their_models_sizes(preset, parameters):
+    model = model_shape(compose_config([f"model={preset}"]))
+    assert count_parameters(Architecture(model.spec)) == parameters
 
 
 @needs_compiler
@@ -45,6 +55,41 @@ def test_mistral_does_not_fit_four_chips_and_the_plan_says_what_would(tmp_path):
     assert not found["fits"]
     assert found["peak_gib"] > found["state_gib"] > found["limit_gib"]
     assert "over 16 such devices" in output
+
+
+@needs_cuda
+def test_a_gpu_plan_takes_the_datas_lengths_and_fuses_attention(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(tiny.CONFIGS["gemma2"] | {"head_dim": 128}))
+    pair = {"prompt_ids": [10**6] * 33, "chosen_ids": [5] * 40, "rejected_ids": [6] * 24}
+    data = write_jsonl(tmp_path / "ids.jsonl", [pair] * 20)
+    words = (f"model.path={tmp_path}", f"data.path={data}", "plan.hlo=true")
+    found, _ = planned(tmp_path, "plan.topology=h100:4", *words)
+    assert (found["fits"], found["attention"], found["remat"]) == (True, "triton", "light")
+    assert found["peaks_gib"].keys() == {"training", "update", "evaluation", "generation"}
+    (shape,) = found["shapes"]
+    rows = found["mesh"]["fsdp"] * shape["calls_per_step"]
+    assert (rows * shape["slots"], found["token_fill"]) == (8 * 96, 1)
+    weights = found["parameters"] - 9 * 32  # The norms multiply no matrix.
+    assert found["useful_tflop"] == pytest.approx(6 * weights * 8 * 96 / 1e12)
+    hlo = (tmp_path / "plan" / shape["hlo"]).read_text()
+    assert set(re.findall(r"packed_attention_(\w+)_kernel", hlo)) == {"forward", "query", "key"}
+    loops = re.findall(r' while\(.*op_name="([^"]*)"', hlo)
+    assert loops
+    assert not [name for name in loops if "checkpoint" in name]  # None is inside a layer.
+
+
+@needs_cuda
+def test_a_plan_with_no_tokenizer_for_its_text_says_so(pairs, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(tiny.CONFIGS["gpt2"]))
+    settings = [
+        "plan.topology=a100:1",
+        "model.dtype=float32",
+        "train.layout=padded",
+        "train.samples=0",
+    ]
+    found, output = planned(tmp_path, f"model.path={tmp_path}", f"data.path={pairs}", *settings)
+    assert "for the longest pairs instead" in output
+    assert (found["fits"], found["data"], found["shapes"][0]["hlo"]) == (True, None, None)
 
 
 def test_an_unknown_chip_is_refused(model, pairs, tmp_path):

@@ -24,7 +24,6 @@ from orpo_exp.console import say
 from orpo_exp.errors import EXIT_INTERRUPTED, Interrupted, OrpoError
 from orpo_exp.parallel import hosts, stopping
 from orpo_exp.reporting.ranking import merit
-from orpo_exp.reporting.write import write_sweep_report
 from orpo_exp.storage.lock import claim
 from orpo_exp.storage.paths import make_folder, write_json
 from orpo_exp.storage.run_folder import SWEEP_FILE, RunFolder, read_versioned
@@ -74,6 +73,9 @@ class TrialSweeper(Sweeper):
             finally:
                 _remove_if_empty(self.master.hydra.sweep.dir)
             if hosts.is_main():
+                # Only a sweep that runs needs the charting library.
+                from orpo_exp.reporting.write import write_sweep_report
+
                 write_sweep_report(path)
         failed = sum(outcome.exit_status != 0 for outcome in outcomes)
         say(f"\n{len(outcomes) - failed} of {len(outcomes)} trials finished.")

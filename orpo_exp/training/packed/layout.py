@@ -15,7 +15,7 @@ from orpo_exp.losses import Hyperparams, LossConfig, zero_metrics
 from orpo_exp.models.architecture import Architecture
 from orpo_exp.parallel.allocator import release_memory
 from orpo_exp.parallel.mesh import LEAF_BY_LEAF, local_rows, sharding, shardings_of
-from orpo_exp.training.layout import Layout, join_scores, step_totals
+from orpo_exp.training.layout import Call, Layout, join_scores, step_totals
 from orpo_exp.training.optimizers import Optimizer
 from orpo_exp.training.packed.collate import PackedBatch, packed_batch, stack
 from orpo_exp.training.packed.gradients import add_microbatch
@@ -45,7 +45,7 @@ class PackedLayout(Layout):
         wanted: set[Shape] = set()
         for examples in batches:
             if len(wanted) < len(self._training_shapes):
-                plan = self._plan(self.trained_part(examples), self._training_shapes)
+                plan = self._plan(lengths_of(self.trained_part(examples)), self._training_shapes)
                 wanted |= {microbatch.shape for microbatch in plan}
         self._compile(sorted(wanted))
         release_memory()  # The compiler's.
@@ -64,9 +64,10 @@ class PackedLayout(Layout):
         reference: np.ndarray | None,
         beta: float,
         rate: float | None,
-    ) -> tuple[TrainState, dict[str, float]]:
+    ) -> tuple[TrainState, dict[str, Any]]:
         examples = self.trained_part(examples)
-        lengths, plan = lengths_of(examples), self._plan(examples, self._training_shapes)
+        lengths = lengths_of(examples)
+        plan = self._plan(lengths, self._training_shapes)
         stacks = [stack([self._pack(examples, microbatch, reference)], 1) for microbatch in plan]
         state, found = orpo_step(
             state,
@@ -76,10 +77,7 @@ class PackedLayout(Layout):
             loss_config=self.loss,
             _compiled=self,
         )
-        metrics = {name: float(value) for name, value in jax.device_get(found).items()}
-        computed = sum(sum(microbatch.shape) for microbatch in plan) * self.devices
-        metrics["token_fill"] = float(slots_needed(lengths, self.has_encoder).sum() / computed)
-        return jax.block_until_ready(state), metrics
+        return state, found | {"token_fill": self.token_fill(lengths, _calls(plan))}
 
     def gradients(
         self, state: TrainState, batch: PackedBatch, hyperparams: Hyperparams
@@ -106,21 +104,35 @@ class PackedLayout(Layout):
         return state, metrics
 
     def score(self, weights: Weights, examples: Sequence[Example]) -> Scores:
-        score = self.programs.get(_jit_score, self.architecture, self.mesh, self.loss.scores_prompt)
         parts, order, offset = [], np.empty(len(examples), np.int64), 0
-        for microbatch in self._plan(examples, self._scoring_shapes):
+        for microbatch in self._plan(lengths_of(examples), self._scoring_shapes):
             rows = self.rows(self._pack(examples, microbatch))
             with jax.set_mesh(self.mesh):
-                parts.append(_paced(score(weights, rows)))
+                parts.append(_paced(self._score(weights, rows)))
             for pairs in microbatch.rows:
                 order[pairs] = offset + np.arange(len(pairs))
                 offset += microbatch.shape.length
         return join_scores(parts, order)
 
-    def largest_step(self) -> list[Any]:
+    def calls(self, lengths: np.ndarray) -> list[Call]:
+        return _calls(self._plan(lengths, self._training_shapes))
+
+    def largest_call(self) -> Call:
+        return Call(sum(self._training_shapes[-1]), self._training_shapes[-1])
+
+    def compiled(self, call: Call) -> Any:
+        self._compile([call.shape])
+        return self._compiled[call.shape].result()
+
+    def other_programs(self) -> dict[str, Any]:
         state = self.abstract_state()
+        rows = self._abstract_rows(self._scoring_shapes[-1])
         update = self._update.lower(state, state.params, np.float32(0))
-        return [self._lower(self._training_shapes[-1]), update]
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+            return {"update": update, "evaluation": self._score.lower(state.weights, rows)}
+
+    def real_slots(self, lengths: np.ndarray) -> int:
+        return int(slots_needed(lengths, self.has_encoder).sum())
 
     def _shapes(self, lengths: np.ndarray, count: int) -> list[Shape]:
         sizes, batch = slots_needed(lengths, self.has_encoder), self.workload.batch_size
@@ -144,8 +156,8 @@ class PackedLayout(Layout):
     def _local_rows(self) -> frozenset[int]:
         return local_rows(self.mesh)
 
-    def _plan(self, examples: Sequence[Example], shapes: list[Shape]) -> list[Microbatch]:
-        sizes = slots_needed(lengths_of(examples), self.has_encoder)
+    def _plan(self, lengths: np.ndarray, shapes: list[Shape]) -> list[Microbatch]:
+        sizes = slots_needed(lengths, self.has_encoder)
         if self.has_encoder:
             return plan_two_streams(sizes, shapes, self.devices)
         return plan_rows(sizes.tolist(), [s.length for s in shapes], self.limit, self.devices)
@@ -156,6 +168,13 @@ class PackedLayout(Layout):
         """Other hosts' rows stay empty: no device of ours reads them."""
         rows = [pairs if n in self._local_rows else [] for n, pairs in enumerate(microbatch.rows)]
         return pack(examples, microbatch._replace(rows=rows), self.has_encoder, reference)
+
+    def _abstract_rows(self, shape: Shape, reference: Any = None) -> Any:
+        return self.rows(self._pack([], Microbatch(shape, [[]] * self.devices), reference), True)
+
+    @property
+    def _score(self) -> Any:
+        return self.programs.get(_jit_score, self.architecture, self.mesh, self.loss.scores_prompt)
 
     @property
     def _update(self) -> Any:
@@ -176,13 +195,17 @@ class PackedLayout(Layout):
     def _lower(self, shape: Shape) -> Any:
         weights = self.architecture.shapes(self.mesh)
         reference = np.zeros((0, 2)) if self.loss.needs_reference else None
-        rows = self.rows(self._pack([], Microbatch(shape, [[]] * self.devices), reference), True)
+        rows = self._abstract_rows(shape, reference)
         scalar = jax.ShapeDtypeStruct((), jnp.float32, sharding=sharding(self.mesh))
         metrics = dict.fromkeys(self._zero_metrics, scalar)
         inputs = (rows, self.totals(np.ones((1, 3), int)), self.loss.hyperparams(1))
         add = _jit_add_microbatch(self.architecture, self.mesh, self.loss.compiled_part)
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
             return add.lower(weights[0], metrics, weights, *inputs)
+
+
+def _calls(plan: list[Microbatch]) -> list[Call]:
+    return [Call(sum(microbatch.shape), microbatch.shape) for microbatch in plan]
 
 
 def _shape_of(rows: PackedRows) -> Shape:

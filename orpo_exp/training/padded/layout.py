@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from orpo_exp.losses import Hyperparams, LossConfig
 from orpo_exp.models.architecture import Architecture
 from orpo_exp.parallel.mesh import partition, row_count, sharding, shardings_of
-from orpo_exp.training.layout import Layout, join_scores
+from orpo_exp.training.layout import Call, Layout, join_scores
 from orpo_exp.training.optimizers import Optimizer
 from orpo_exp.training.packed.row_plan import round_up
 from orpo_exp.training.padded.collate import LABEL_PAD, pad_examples
@@ -33,56 +33,74 @@ class PaddedLayout(Layout):
         reference: np.ndarray | None,
         beta: float,
         rate: float | None,
-    ) -> tuple[TrainState, dict[str, float]]:
+    ) -> tuple[TrainState, dict[str, Any]]:
         examples = self.trained_part(examples)
-        batch, parts = self._step_batch(examples, reference)
+        lengths = lengths_of(examples)
+        (call,) = self.calls(lengths)
+        pairs, width, parts = call.shape
+        batch = pad_examples(examples, pairs, width, self.has_encoder, reference)
         numbers = (self.loss.hyperparams(beta), None if rate is None else np.float32(rate))
         with jax.set_mesh(self.mesh):
             state, found = self._step(state, self.rows(batch), *numbers, parts)
-        metrics = {name: float(value) for name, value in found.items()}
-        sides = 1 + self.loss.needs_pairs
-        real = lengths_of(examples).sum(axis=0) @ [sides, 1, 1]
-        computed = batch["chosen_labels"].size * sides * (1 + self.has_encoder)
-        return jax.block_until_ready(state), metrics | {"token_fill": real / computed}
+        return state, found | {"token_fill": self.token_fill(lengths, [call])}
 
     def score(self, weights: Weights, examples: Sequence[Example]) -> Scores:
         by_length = np.argsort(-self._longest(lengths_of(examples)), kind="stable")
         left = [examples[place] for place in by_length]
         parts = []
-        score = self.programs.get(_jit_score, self.architecture, self.mesh, self.loss.nll_scope)
         while left:
-            width, pairs = self._shape(left[:1], self.workload.scored)
+            width, pairs = self._shape(lengths_of(left[:1]), self.workload.scored)
             batch = self.rows(pad_examples(left[:pairs], pairs, width, self.has_encoder))
             with jax.set_mesh(self.mesh):
-                parts.append(jax.device_get(score(weights, batch)))
+                parts.append(jax.device_get(self._score(weights, batch)))
             left = left[pairs:]
         return join_scores(parts, np.argsort(by_length))
 
-    def largest_step(self) -> list[Any]:
-        lengths, pairs = self.workload.trained, self.workload.batch_size
-        longest = Example(*(np.zeros(n, int) for n in lengths[self._longest(lengths).argmax()]))
-        reference = np.zeros((pairs, 2)) if self.loss.needs_reference else None
-        batch, parts = self._step_batch([longest] * pairs, reference)
-        state, rows = self.abstract_state(), self.rows(batch, True)
+    def calls(self, lengths: np.ndarray) -> list[Call]:
+        """One, which loops over its microbatches. A short batch is filled, to compile nothing."""
+        width, most = self._shape(lengths, self.workload.trained)
+        parts = -(-self.workload.batch_size // most)
+        pairs = parts * round_up(self.workload.batch_size / parts, self.devices)
+        copies = (1 + self.loss.needs_pairs) * (1 + self.has_encoder)
+        return [Call(pairs // self.devices * width * copies, (pairs, width, parts))]
+
+    def largest_call(self) -> Call:
+        return self.calls(self.workload.trained)[0]
+
+    def compiled(self, call: Call) -> Any:
+        pairs, width, parts = call.shape
+        reference = np.zeros((1, 2)) if self.loss.needs_reference else None
+        inputs = (self.abstract_state(), self._abstract_batch(pairs, width, reference))
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            return [self._step.lower(state, rows, self.loss.hyperparams(1), np.float32(0), parts)]
+            lowered = self._step.lower(*inputs, self.loss.hyperparams(1), np.float32(0), parts)
+        return lowered.compile()
+
+    def other_programs(self) -> dict[str, Any]:
+        width, pairs = self._shape(self.workload.scored, self.workload.scored)
+        inputs = (self.architecture.shapes(self.mesh), self._abstract_batch(pairs, width))
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+            return {"evaluation": self._score.lower(*inputs)}
+
+    def real_slots(self, lengths: np.ndarray) -> int:
+        return int(lengths.sum(axis=0) @ [1 + self.loss.needs_pairs, 1, 1])
+
+    def _abstract_batch(self, pairs: int, width: int, reference: Any = None) -> Batch:
+        example = Example(*np.zeros((3, 1), int))
+        return self.rows(pad_examples([example], pairs, width, self.has_encoder, reference), True)
+
+    @property
+    def _score(self) -> Any:
+        return self.programs.get(_jit_score, self.architecture, self.mesh, self.loss.nll_scope)
 
     @property
     def _step(self) -> Any:
         loss = self.loss.compiled_part
         return self.programs.get(_jit_step, self.architecture, self.mesh, loss, self.optimizer)
 
-    def _step_batch(self, examples: Sequence[Example], reference: Any) -> tuple[Batch, int]:
-        """Also the number of microbatches. A short batch is filled, so that it compiles nothing."""
-        width, most = self._shape(examples, self.workload.trained)
-        parts = -(-self.workload.batch_size // most)
-        pairs = parts * round_up(self.workload.batch_size / parts, self.devices)
-        return pad_examples(examples, pairs, width, self.has_encoder, reference), parts
-
-    def _shape(self, examples: Sequence[Example], among: np.ndarray) -> tuple[int, int]:
+    def _shape(self, lengths: np.ndarray, among: np.ndarray) -> tuple[int, int]:
         """One of a few widths, and the pairs of that width that a microbatch holds."""
         unit = self._longest(among).max() / _WIDTHS
-        width = round_up(math.ceil(self._longest(lengths_of(examples)).max() / unit) * unit, 16)
+        width = round_up(math.ceil(self._longest(lengths).max() / unit) * unit, 16)
         return width, max(1, self.limit // (2 * width)) * self.devices
 
     def _longest(self, lengths: np.ndarray) -> np.ndarray:

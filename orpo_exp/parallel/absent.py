@@ -1,0 +1,110 @@
+"""Devices that aren't here, for a compiler to build programs for."""
+
+import os
+import re
+from importlib.util import find_spec
+from typing import Any
+
+import jax
+from jax.experimental import topologies
+
+from orpo_exp.errors import OrpoError, first_line
+from orpo_exp.parallel.chips import CHIPS
+
+_TPUS = ("v3", "v4", "v5e", "v5p", "v6e")
+_GPUS_A_HOST = 8
+# From NVIDIA's data sheets: compute capability, cores, float units and shared KiB in each core,
+# L2 MiB, GHz, and memory GB/s.
+_GPUS = {"h100": (9, 132, 128, 228, 50, 1.98, 3352), "a100": (8, 108, 64, 164, 40, 1.41, 2039)}
+# Tuning times kernels on the device, so without one every product goes to cuBLAS.
+_UNTUNED = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
+
+
+def absent_devices(topology: str, slices: int = 1) -> list[Any]:
+    """Call it before JAX first looks at its devices."""
+    chip, _, shape = topology.partition(":")
+    if chip in _TPUS and re.fullmatch(r"\d+(x\d+){1,2}", shape):
+        return _tpus(chip, shape, slices)
+    if chip in _GPUS and re.fullmatch(r"[1-9]\d*", shape):
+        return _gpus(chip, int(shape), slices)
+    raise OrpoError(
+        f"plan.topology={topology} is not valid. Use CHIP:SHAPE, such as v5e:4x4 or v5p:4x4x4, "
+        f"with one of {', '.join(_TPUS)}. Or use h100:COUNT or a100:COUNT."
+    )
+
+
+def _tpus(chip: str, shape: str, slices: int) -> list[Any]:
+    if find_spec("libtpu") is None:
+        raise _no_compiler("TPU", "tpu")
+    jax.config.update("jax_platforms", "cpu")  # A real TPU would wait for its slice's other hosts.
+    os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # Or libtpu asks a cloud metadata address who we are.
+    quiet = {"TPU_ACCELERATOR_TYPE": "v5litepod-1", "TPU_WORKER_HOSTNAMES": "localhost"}
+    for name, value in (quiet | {"ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}).items():
+        os.environ.setdefault(name, value)
+    options: dict[str, Any] = {"num_slices": slices}
+    if chip in ("v4", "v5p"):  # Their chips' two cores act as one device.
+        options["chip_config_name"] = "megacore"
+    if shape == "1x1":
+        options["chips_per_host_bounds"] = (1, 1, 1)
+    try:
+        return list(topologies.get_topology_desc(f"{chip}:{shape}", "tpu", **options).devices)
+    except (RuntimeError, ValueError) as error:
+        raise OrpoError(
+            f"plan.topology={chip}:{shape} is no slice that the compiler knows "
+            f"({first_line(error)}). v3, v5e and v6e have two sides, as in v5e:4x4; v4 and v5p "
+            "have three."
+        ) from error
+
+
+def _gpus(chip: str, count: int, slices: int) -> list[Any]:
+    if slices != 1 or (count > _GPUS_A_HOST and count % _GPUS_A_HOST):
+        raise OrpoError(
+            f"GPUs come in hosts of up to {_GPUS_A_HOST}, and have no slices. Use a count such as "
+            f"plan.topology={chip}:4 or {chip}:16, and leave plan.slices out."
+        )
+    if not any(find_spec(f"jax_cuda{release}_plugin") for release in (12, 13)):
+        raise _no_compiler("GPU", "cuda12")
+    jax.config.update("jax_platforms", "cpu")  # A real GPU would give up its memory to us.
+    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {_UNTUNED}"
+    jax.devices()  # This loads the plugin.
+    shape = f"1x{-(-count // _GPUS_A_HOST)}x{min(count, _GPUS_A_HOST)}"
+    found = topologies.get_topology_desc(
+        platform="cuda", target_config=_describe_gpu(chip), topology=shape
+    )
+    return list(found.devices)
+
+
+def _describe_gpu(chip: str) -> str:
+    """XLA's GpuTargetConfigProto, as text."""
+    capability, cores, units, shared_kib, cache_mib, clock, bandwidth = _GPUS[chip]
+    facts = {
+        "cuda_compute_capability": f"{{ major: {capability} }}",
+        "core_count": cores,
+        "fpus_per_core": units,
+        "clock_rate_ghz": clock,
+        "device_memory_size": int(CHIPS[chip].memory_gib / 0.75 * 2**30),
+        "memory_bandwidth": bandwidth * 10**9,
+        "l2_cache_size": cache_mib << 20,
+        "shared_memory_per_core": shared_kib << 10,
+        "shared_memory_per_block_optin": (shared_kib - 1) << 10,
+        "shared_memory_per_block": 48 << 10,
+        "threads_per_warp": 32,
+        "threads_per_block_limit": 1024,
+        "threads_per_core_limit": 2048,
+        **dict.fromkeys(("registers_per_core_limit", "registers_per_block_limit"), 2**16),
+        "block_dim_limit_x": 2**31 - 1,
+        **dict.fromkeys(("block_dim_limit_y", "block_dim_limit_z"), 2**16 - 1),
+    }
+    listed = " ".join(f"{name}: {value}" for name, value in facts.items())
+    return (
+        f'platform_name: "CUDA" device_description_str: "{CHIPS[chip].kinds[0]}" '
+        f"gpu_device_info {{ {listed} }} "
+        "runtime_version { major: 12 minor: 8 } dnn_version_info { major: 9 minor: 7 }"
+    )
+
+
+def _no_compiler(kind: str, extra: str) -> OrpoError:
+    return OrpoError(
+        f"task=plan needs the {kind} compiler, which runs on Linux with no {kind}. "
+        f"Install it with: pip install 'jax[{extra}]=={jax.__version__}'"
+    )

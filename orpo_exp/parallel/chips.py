@@ -1,0 +1,34 @@
+"""What we know of each kind of device, for choosing defaults and for MFU."""
+
+from typing import Any, NamedTuple
+
+
+class Chip(NamedTuple):
+    kinds: tuple[str, ...]  # JAX's `device_kind`, matched exactly.
+    tflops: float  # Dense bfloat16, of one JAX device, from the maker's data sheet.
+    memory_gib: float  # What a program may use. On a GPU, JAX takes three quarters by default.
+    link_gb: float  # A second, round a ring of neighbours. These are rough assumptions.
+
+
+CHIPS = {
+    "v3": Chip(("TPU v3",), 61.5, 15.48, 140),
+    "v4": Chip(("TPU v4",), 275, 30.75, 270),
+    "v5e": Chip(("TPU v5 lite", "TPU v5e"), 197, 15.75, 90),
+    "v5p": Chip(("TPU v5", "TPU v5p"), 459, 95.0, 540),
+    "v6e": Chip(("TPU v6 lite", "TPU v6e"), 918, 31.25, 180),
+    "a100": Chip(("NVIDIA A100-SXM4-80GB", "NVIDIA A100 80GB PCIe"), 312, 59.4, 200),
+    "a100_40": Chip(("NVIDIA A100-SXM4-40GB", "NVIDIA A100-PCIE-40GB"), 312, 29.5, 200),
+    "h100": Chip(("NVIDIA H100 80GB HBM3",), 989, 59.3, 350),
+    "h100_pcie": Chip(("NVIDIA H100 PCIe",), 756, 59.3, 25),
+    "h200": Chip(("NVIDIA H200",), 989, 104.8, 350),
+}
+_CPU = Chip((), 0.1, 0, 10)
+_OTHER = Chip((), 150, 0, 20)  # Most other GPUs talk over PCIe.
+
+
+def known_chip(device: Any) -> Chip | None:
+    return next((chip for chip in CHIPS.values() if device.device_kind in chip.kinds), None)
+
+
+def chip_or_guess(device: Any) -> Chip:
+    return known_chip(device) or (_CPU if device.platform == "cpu" else _OTHER)

@@ -1,0 +1,153 @@
+"""Chooses what the user left open: the mesh, the length of a row, and what to recompute.
+
+A pair is never split, so with few pairs for each row the longest one sets the time, and more rows
+add nothing. Devices on the tensor axis share a row instead, but exchange activations in every
+layer. Each choice is tried on some batches of the data's own lengths, and the quickest that fits in
+memory wins. None of this changes a result.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from orpo_exp.config.settings import Config
+from orpo_exp.console import notice, say, warn
+from orpo_exp.kernels.attention import pick_kernel
+from orpo_exp.models.spec import ModelSpec
+from orpo_exp.parallel.chips import chip_or_guess
+from orpo_exp.parallel.mesh import make_mesh, row_count
+from orpo_exp.training import memory
+from orpo_exp.training.layout import Layout, default_microbatch_tokens
+from orpo_exp.training.packed.layout import PackedLayout
+from orpo_exp.training.packed.row_plan import round_up
+
+_CPU_KEPT_BYTES = 3 * 2**30  # A CPU's memory is shared, so beyond this it recomputes whole layers.
+_SAFE_SHARE = 0.9  # Of a device's memory, since the estimate is rough.
+_EFFICIENCY = 0.6  # The share of its peak that a device reaches while it computes.
+_WORTH_IT = 0.97  # A later choice must take at most this share of an earlier one's time.
+_BATCHES = 16
+_LOW_FILL = 0.6
+
+
+def fit_layout(config: Config, start: Layout) -> Layout:
+    """`start` has the user's mesh, or else plain FSDP. Its `limit` and `remat` are filled in."""
+    usable = memory.usable_gib(start.device)
+    meshes = [start.mesh]
+    if config.mesh.is_auto and config.task != "eval" and isinstance(start, PackedLayout):
+        devices = sorted(start.mesh.devices.flat, key=lambda device: device.id)
+        sizes = _tensor_sizes(start.architecture.spec, devices)
+        meshes += [make_mesh(tensor=size, over=devices) for size in sizes]
+    choices = [choice for mesh in meshes for choice in _choices(config, start, mesh, usable)]
+    if usable is not None:
+        needs = list(map(memory.estimated_gib, choices))
+        room = max(_SAFE_SHARE * usable, 1.05 * min(needs))
+        choices = [choice for choice, need in zip(choices, needs, strict=True) if need <= room]
+    best = choices[0]
+    if len(choices) > 1:
+        seconds = list(map(_step_seconds, choices))
+        best = choices[next(n for n, s in enumerate(seconds) if _WORTH_IT * s <= min(seconds))]
+    is_a_guess = config.train.remat == "auto" and best.architecture.remat == "light"
+    return _confirmed(best, usable) if usable and is_a_guess and config.task != "eval" else best
+
+
+def _tensor_sizes(spec: ModelSpec, devices: Sequence[Any]) -> list[int]:
+    """Those above 1 that split a layer evenly, among devices that fast links join."""
+    island = "slice_index" if devices[0].platform == "tpu" else "process_index"
+    joined = Counter(getattr(device, island, 0) for device in devices).values()
+    heads = spec.heads if spec.num_kv_heads == 1 else spec.num_kv_heads
+    most = math.gcd(heads, spec.mlp_width, *joined)
+    return [size for size in range(2, most + 1) if most % size == 0]
+
+
+def _choices(config: Config, start: Layout, mesh: Mesh, usable: float | None) -> Iterator[Layout]:
+    architecture, spec, train = start.architecture, start.architecture.spec, config.train
+    slots, most = pair_slots(start), default_microbatch_tokens(start.device.platform)
+    asked = [train.microbatch_tokens] if train.microbatch_tokens else [most, most // 2, most // 4]
+    # Rows much longer than a device's share of a step would only hold filler.
+    useful = round_up(
+        max(slots.max(), 1.25 * start.workload.batch_size * slots.mean() / row_count(mesh))
+    )
+    for limit in dict.fromkeys(min(limit, useful) for limit in asked[: 3 if usable else 1]):
+        remats = ["light", "full"] if train.remat == "auto" else [train.remat]
+        if usable is None and train.remat == "auto":
+            kept = spec.layers * max(limit, slots.max()) * (5 * spec.width + 2 * spec.mlp_width)
+            is_small = kept * jnp.dtype(architecture.dtype).itemsize <= _CPU_KEPT_BYTES
+            remats = ["light" if is_small else "full"]
+        for remat in remats:
+            yield replace(
+                start, architecture=replace(architecture, remat=remat), mesh=mesh, limit=limit
+            )
+
+
+def pair_slots(layout: Layout) -> np.ndarray:
+    """[pairs], what each takes of a microbatch."""
+    lengths = layout.workload.trained.astype(np.int64)
+    if isinstance(layout, PackedLayout):
+        return lengths.sum(axis=1) - 1
+    return 2 * (lengths[:, 0] + lengths[:, 1:].max(axis=1))
+
+
+def _step_seconds(layout: Layout) -> float:
+    """Only good for comparing. The weights' traffic hides behind compute, and the rest doesn't."""
+    architecture, chip = layout.architecture, chip_or_guess(layout.device)
+    spec, tensor = architecture.spec, layout.mesh.shape["tensor"]
+    weights, size = (
+        memory.count_parameters(architecture) / tensor,
+        jnp.dtype(architecture.dtype).itemsize,
+    )
+    recomputes = architecture.remat == "full"
+    passes = (2 if architecture.lora else 3) + 0.75 * recomputes
+    compute = 2 * passes * weights / (_EFFICIENCY * chip.tflops * 1e12)
+    exchanged = (4 + recomputes) * spec.layers * spec.width * size * 2 * (1 - 1 / tensor)
+    gathered = 3 * weights * size * (1 - 1 / layout.mesh.shape["fsdp"])
+    link, batches = chip.link_gb * 1e9, layout.workload.batches(_BATCHES)
+    slots = np.array([call.slots for batch in batches for call in layout.calls(batch)])
+    seconds = np.maximum(slots * compute, gathered / link) + slots * exchanged / link
+    return seconds.sum() / len(batches)
+
+
+def _confirmed(layout: Layout, usable: float) -> Layout:
+    """The compiler has the last word on memory. The run then uses the program that it built."""
+    build = partial(layout.compiled, layout.largest_call())
+    say("Compiling the longest row, to see that it fits.")
+    peak, is_accepted = memory.compiled_gib(build, memory.resident_gib(layout))
+    if is_accepted and peak <= 0.95 * usable:
+        return layout
+    notice(f"train.remat=light would need {peak:.1f} GiB a device, so whole layers are recomputed.")
+    return replace(layout, architecture=replace(layout.architecture, remat="full"))
+
+
+def attention_kernel(layout: Layout) -> str:
+    return pick_kernel(layout.device.platform, layout.architecture.fused_attention)
+
+
+def mean_fill(layout: Layout, most_steps: int = _BATCHES) -> float:
+    batches = layout.workload.batches(most_steps)
+    return float(np.mean([layout.token_fill(batch, layout.calls(batch)) for batch in batches]))
+
+
+def announce(config: Config, layout: Layout) -> None:
+    """Prints the choice, and what to do if a step can't fill the devices."""
+    architecture, batch_size = layout.architecture, layout.workload.batch_size
+    mesh = " ".join(f"{axis}={size}" for axis, size in layout.mesh.shape.items())
+    say(
+        f"Devices: {layout.mesh.size} of {layout.device.device_kind}, mesh {mesh}. Rows of up to "
+        f"{layout.limit:,} slots, {architecture.dtype}, remat {architecture.remat}, "
+        f"{attention_kernel(layout)} attention."
+    )
+    if layout.devices == 1 or not isinstance(layout, PackedLayout):
+        return
+    if (fill := mean_fill(layout)) < _LOW_FILL and batch_size < 4 * layout.devices:
+        own_mesh = "" if config.mesh.is_auto else ", let mesh=auto share rows among devices"
+        warn(
+            f"{batch_size} pairs a step fill only {fill:.0%} of the {layout.devices} rows, so the "
+            f"devices mostly wait. Raise train.batch_size to {4 * layout.devices}{own_mesh}, or "
+            "use fewer devices."
+        )
