@@ -19,8 +19,10 @@ run_dir: outputs/${new_name:}   # a folder or gs://...; name an earlier one to r
 plugins: []                     # modules to import first, which add families and schemas
 
 model:
-  path: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub name, a folder, or a run's export/
+  path: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub name, a folder, an export or an adapter
   revision: null                # a hub branch, tag or commit
+  base_path: null               # for an adapter: its base, if not where the adapter says
+  add_tokens: false             # add the template's markers as tokens, and train them
   dtype: null                   # float32 or bfloat16; null is float32 on a CPU only
   lora:
     rank: 0                     # 0 trains every weight
@@ -29,13 +31,16 @@ model:
     frozen_dtype: null          # how frozen weights are held; null is model.dtype
 
 data:
-  path: builtin:demo            # a file, folder, glob or hub dataset
+  path: builtin:demo            # a file, folder, glob or hub dataset, or several as [a,b]
+  weights: []                   # their shares of the pairs drawn; without, each row counts once
+  max_rows: null                # use only the first so many rows of each
   eval_path: null               # held-out data, in the same forms
   eval_fraction: 0.05           # the share of prompts held out without eval_path
   max_length: null              # tokens in a prompt plus one answer; null is up to 1024
   shuffle: true                 # false keeps the file's order
   chat_template: auto           # auto, none (strings as they are) or a Jinja file
-  columns:                      # needed only where they can't be recognised
+  template_args: {}             # for the template: +data.template_args.enable_thinking=false
+  columns:                      # only where not recognised; may be paths, such as info.post
     prompt: null
     chosen: null
     rejected: null
@@ -47,7 +52,12 @@ data:
     winner: null
     score_a: null
     score_b: null
-  winner_values: []             # [the winner column's value for a, its value for b]
+    answers: null               # a list of answers,
+    answer: null                # the text in each,
+    score: null                 # and a field or a parallel list in which higher is better,
+    rank: null                  # or one in which lower is
+    tools: null                 # tools' definitions
+  winner_values: []             # [the winner column's value for a, for b], or [negative,positive]
   label_seed: 0                 # picks the wrong labels for labelled text
   encoding: null                # null detects UTF-8, UTF-16 and Windows-1252
   config: null                  # a hub dataset's config
@@ -117,6 +127,8 @@ tracker:                        # W&B's environment variables work too
 export:
   step: last                    # last, best or a number
   dtype: float32                # float32 or bfloat16
+  hub_repo: null                # OWNER/NAME to upload the export to
+  hub_private: true
 
 plan:
   topology: null                # the devices to compile for, such as v5e:4x4 or h100:8

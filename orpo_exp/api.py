@@ -129,7 +129,10 @@ def _command(
     ):
         if value is None and argument != "data":
             continue
-        if not isinstance(value, str | os.PathLike):
+        is_mixture = (
+            isinstance(value, list) and value and all(isinstance(v, os.PathLike) for v in value)
+        )
+        if not (isinstance(value, str | os.PathLike) or (is_mixture and key.startswith("data."))):
             if not key.startswith("data."):
                 raise OrpoError(f"{argument} is a {type(value).__name__}. Give a path or a name.")
             check_python_data(value, argument)

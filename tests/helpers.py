@@ -16,6 +16,7 @@ from tokenizers import Tokenizer
 
 from orpo_exp.cli.compose import compose_config
 from orpo_exp.config.settings import LoraSettings
+from orpo_exp.hf.continuing import continuing
 from orpo_exp.hf.folder import find_model
 from orpo_exp.hf.weights import with_resolved_head
 from orpo_exp.losses import LossConfig
@@ -46,7 +47,8 @@ TIMINGS = {"seconds", "pairs_per_second", "token_fill"}
 
 def load_model(path, **lora):
     folder = with_resolved_head(find_model(str(path)))
-    architecture = Architecture(folder.spec, lora=lora_of(LoraSettings(**lora), folder))
+    folder, settings = continuing(folder, LoraSettings(**lora))
+    architecture = Architecture(folder.spec, lora=lora_of(settings, folder))
     return folder, architecture, initial_weights(folder, architecture, make_mesh())
 
 

@@ -95,3 +95,11 @@ def test_every_released_preset_gives_the_same_settings(words):
     if config.mesh.is_auto:  # It was always this, and now suits the job. No result depends on it.
         found |= {"mesh.data": 1, "mesh.fsdp": -1, "mesh.tensor": 1}
     assert {key: found.get(key) for key in expected} == expected
+
+
+def test_a_run_whose_tokens_were_wrong_says_why_it_cant_go_on(stored):
+    found = summary(stored / "full")
+    found["identity"]["tokens"] = "as an earlier release made them"
+    (stored / "full" / "summary.json").write_text(json.dumps(found))
+    with pytest.raises(orpo_exp.OrpoError, match=r"release that began it.*task=export"):
+        run_words(longer("full"))

@@ -70,6 +70,8 @@ def missing_preset(group: str, name: str) -> OrpoError:
 def _missing_key(key: str, typed: str) -> OrpoError:
     if key == "experiment":
         return OrpoError(f"An experiment is added with a +. Write +{typed}, with --config-dir DIR.")
+    if key.startswith("data.template_args."):
+        return OrpoError(f"A template's argument is added with a +. Write +{typed}.")
     suggestion, group = suggest_key(key, preset_groups()), key.partition(".")[0]
     if group in OPEN_GROUPS and "." in key:
         own = f"To pass it to a function of your own, write +{typed}."

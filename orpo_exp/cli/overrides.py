@@ -10,7 +10,7 @@ from orpo_exp.errors import OrpoError
 
 # Their values are text as typed. Hydra would refuse "my data (1).csv", and read 007 as 7.
 _TEXT_KEY = re.compile(
-    r"\+{0,2}(run_dir|model\.(path|revision)|tracker\.(project|entity|name|group)"
+    r"\+{0,2}(run_dir|model\.(path|base_path|revision)|export\.hub_repo|tracker\.(project|entity|name|group)"
     r"|data\.(path|eval_path|chat_template|config|revision|split|eval_split|columns\.\w+))"
 )
 _BARE_WORD = re.compile(r"(?!(null|true|false|inf|nan)$)[a-z_][a-z0-9_.]*", re.IGNORECASE)
@@ -58,7 +58,7 @@ def protect(override: str, sweeping: bool = False) -> str:
     is_meant = value in ("", "null") or value.startswith(("'", '"')) or "${" in value
     if not is_set or not _TEXT_KEY.fullmatch(key) or is_meant:
         return override
-    values = value.split(",") if sweeping else [value]
+    values = re.split(r",(?![^\[]*\](?:,|$))", value) if sweeping else [value]
     return f"{key}={','.join('null' if item == 'null' else quote(item) for item in values)}"
 
 

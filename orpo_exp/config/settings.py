@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field
 from pydantic.dataclasses import dataclass
 
-from orpo_exp.config.values import Count, Flag, Natural, Number, Share, Text, Texts, Whole
+from orpo_exp.config.values import Count, Flag, Natural, Number, Paths, Share, Text, Texts, Whole
 from orpo_exp.errors import OrpoError
 
 DEMO = "builtin:demo"
@@ -31,6 +31,8 @@ class ModelSettings:
     revision: Text | None
     dtype: Dtype | None
     lora: LoraSettings
+    add_tokens: Flag = False
+    base_path: Text | None = None
 
 
 @dataclass(frozen=True, config=_STRICT)
@@ -46,12 +48,17 @@ class ColumnSettings:
     winner: Text | None = None
     score_a: Text | None = None
     score_b: Text | None = None
+    answers: Text | None = None
+    answer: Text | None = None
+    score: Text | None = None
+    rank: Text | None = None
+    tools: Text | None = None
 
 
 @dataclass(frozen=True, config=_STRICT)
 class DataSettings:
-    path: Text
-    eval_path: Text | None
+    path: Paths
+    eval_path: Paths | None
     eval_fraction: Share
     max_length: Annotated[Whole, Field(ge=2)] | None
     shuffle: Flag
@@ -64,8 +71,15 @@ class DataSettings:
     revision: Text | None
     split: Text | None
     eval_split: Text | None
+    weights: tuple[Annotated[Number, Field(ge=0)], ...] = ()
+    max_rows: Count | None = None
+    template_args: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        if self.weights and not any(self.weights):
+            raise OrpoError("data.weights are all 0. Give at least one source a share.")
+        if self.columns.score and self.columns.rank:
+            raise OrpoError("data.columns.score and .rank both order the answers. Give one.")
         if self.winner_values and len(set(self.winner_values)) != 2:
             raise OrpoError(
                 "data.winner_values needs two values: [first answer won, second answer won]."
@@ -198,6 +212,12 @@ class TrackerSettings:
 class ExportSettings:
     step: Literal["last", "best"] | Count
     dtype: Dtype
+    hub_repo: Text | None = None
+    hub_private: Flag = True
+
+    def __post_init__(self) -> None:
+        if self.hub_repo and not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", self.hub_repo, re.ASCII):
+            raise OrpoError(f"export.hub_repo={self.hub_repo} is not valid. Use OWNER/NAME.")
 
 
 @dataclass(frozen=True, config=_STRICT)

@@ -1,5 +1,7 @@
 """The kinds of value that a key takes. YAML guesses types, so these are kinder than pydantic's."""
 
+import json
+import re
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
@@ -14,6 +16,27 @@ def _texts(value: Any) -> tuple[str, ...]:
     return tuple(map(str, items))
 
 
+def _paths(value: Any) -> Any:
+    """A list is kept as it is typed, since a file of that very name would win."""
+    if not isinstance(value, list | tuple) or not value:
+        return value
+    items = (
+        json.dumps(item, ensure_ascii=False) if re.search("[,'\"]", item) else item
+        for item in map(str, value)
+    )
+    return f"[{','.join(items)}]"
+
+
+def listed_paths(text: str) -> list[str]:
+    """The items of `[a, 'b, c']`. Any other text is one path."""
+    if not re.fullmatch(r"\[.*[^\s,].*\]", text, re.DOTALL):
+        return [text]
+    items = re.findall(r"""\s*("(?:[^"\\]|\\.)*"|'[^']*'|[^,]+)\s*(?:,|$)""", text[1:-1])
+    return [
+        json.loads(n) if n[0] == n[-1] == '"' else n.strip().strip("'") for n in items if n.strip()
+    ]
+
+
 Flag = Annotated[bool, Field(strict=True)]
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 Share = Annotated[Number, Field(ge=0, lt=1)]
@@ -21,4 +44,5 @@ Whole = Annotated[int, Field(strict=True), BeforeValidator(_whole)]
 Natural = Annotated[Whole, Field(ge=0)]
 Count = Annotated[Whole, Field(ge=1)]
 Text = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
+Paths = Annotated[Text, BeforeValidator(_paths)]
 Texts = Annotated[tuple[str, ...], BeforeValidator(_texts)]

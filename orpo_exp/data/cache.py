@@ -64,6 +64,14 @@ class Corpus:
     def __len__(self) -> int:
         return len(self.index)
 
+    @property
+    def sources(self) -> "list[Corpus]":
+        return [self]
+
+    def source_of(self, places: np.ndarray) -> np.ndarray:
+        """Each example's place in `sources`."""
+        return np.searchsorted(np.cumsum([len(s) for s in self.sources]), places, side="right")
+
     def examples(self, places: Iterable[int]) -> list[Example]:
         return [self.example(place) for place in places]
 
@@ -90,7 +98,11 @@ def load_corpus(
 ) -> Corpus:
     """From the cache, which is filled first if it doesn't hold exactly this."""
     fingerprint = source.fingerprint()
-    folder = cache_folder() / "data" / _key(fingerprint, encoder, settings, needs_pairs)
+    folder = (
+        cache_folder()
+        / "data"
+        / _key([fingerprint, source.most_rows], encoder, settings, needs_pairs)
+    )
     if not _is_whole(folder):
         draft = _new_draft(folder)
         try:
@@ -109,16 +121,16 @@ def load_corpus(
     return corpus
 
 
-def _key(fingerprint: str, encoder: Encoder, settings: DataSettings, needs_pairs: bool) -> str:
+def _key(content: Any, encoder: Encoder, settings: DataSettings, needs_pairs: bool) -> str:
     chat = encoder.chat
     return digest_values(
         [
-            fingerprint,
+            content,
             encoder.backend.to_str(),
             [chat.tokenizer.special_tokens_map, chat.start_ids, encoder.vocab_size],
             [chat.template, chat.wraps_strings, chat.choice == "none", encoder.max_length],
             [asdict(settings.columns), settings.winner_values, settings.label_seed],
-            [settings.encoding, needs_pairs, type(encoder).__name__],
+            [chat.renderer.arguments, settings.encoding, needs_pairs, type(encoder).__name__],
             # A new release, or a researcher's edit, may read the same file differently.
             digest_files(sorted(Path(__file__).parent.rglob("*.py"))),
             users_schemas_fingerprint(),
@@ -162,7 +174,7 @@ def _publish(draft: Path, folder: Path) -> None:
 def _write(folder: Path, rows: Iterator[Ingested], schemas: list[dict[str, Any]]) -> None:
     notes: dict[str, dict[str, int]] = {}
     labels: dict[str, tuple[int, list[int]]] = {}  # Each one's place, and its tokens.
-    end_ids, used_template, offset = set(), False, 0
+    end_ids, used_template, offset = set[int](), False, 0
     with (
         (folder / "tokens.bin").open("wb") as tokens,
         (folder / "index.bin").open("wb") as index,
@@ -172,7 +184,7 @@ def _write(folder: Path, rows: Iterator[Ingested], schemas: list[dict[str, Any]]
             if isinstance(result, SkipRow):
                 skipped.write(json.dumps([table, row, str(result)]) + "\n")
                 continue
-            end_ids.add(result.end_id)
+            end_ids.update(result.end_ids)
             used_template |= result.used_template
             for note in result.notes:
                 notes.setdefault(note, {"rows": 0, "first_row": row})["rows"] += 1

@@ -1,14 +1,14 @@
 """The data check: what is worth knowing about the data before training on it."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from orpo_exp.console import say, warn
 from orpo_exp.data.cache import Corpus
-from orpo_exp.data.stream import Subset
+from orpo_exp.data.stream import Subset, draws_an_epoch
 from orpo_exp.storage.summary import DataCheck, RowCounts, Split
 
 _PARTS = ("prompt", "chosen", "rejected")
@@ -35,6 +35,10 @@ def check_corpus(corpus: Corpus) -> DataCheck:
     index = corpus.index
     full = index["full_lengths"]
     pairs = full[full[:, 2] > 0]
+    several = corpus.sources if len(corpus.sources) > 1 else []
+    more: dict[str, Any] = (
+        {"sources": {s.name: check_corpus(s) for s in several}} if several else {}
+    )
     return DataCheck(
         schemas=dict(zip(corpus.table_names, corpus.facts.tables, strict=True)),
         rows=count_rows(corpus),
@@ -49,15 +53,30 @@ def check_corpus(corpus: Corpus) -> DataCheck:
         chosen_longer=float((pairs[:, 1] > pairs[:, 2]).mean()) if len(pairs) else None,
         chosen_shorter=float((pairs[:, 1] < pairs[:, 2]).mean()) if len(pairs) else None,
         notes=corpus.facts.notes,
+        **more,
     )
 
 
-def check_split(train: Subset, held_out: Subset) -> Split:
+def check_split(train: Subset, held_out: Subset, weights: Sequence[float] = ()) -> Split:
     shared = np.intersect1d(train.index["prompt_hash"], held_out.index["prompt_hash"])
-    return Split(train=len(train), eval=len(held_out), prompts_in_both=len(shared))
+    found = Split(train=len(train), eval=len(held_out), prompts_in_both=len(shared))
+    if len(train.corpus.sources) > 1:
+        trained, kept = (
+            {k: int(own.sum()) for k, own in s.by_source().items()} for s in (train, held_out)
+        )
+        drawn = draws_an_epoch(len(train), weights) if weights else trained.values()
+        found.sources = {
+            name: {"train": trained[name], "eval": kept.get(name, 0), "drawn": count}
+            for name, count in zip(trained, drawn, strict=True)
+        }
+    return found
 
 
 def print_corpus_check(name: str, check: DataCheck) -> None:
+    if check.sources:
+        for source, own in check.sources.items():
+            print_corpus_check(source, own)
+        return
     say(f"Data: {name}")
     schemas = Counter(table["schema"] for table in check.schemas.values())
     for schema, files in schemas.items():
@@ -91,6 +110,11 @@ def print_split_check(check: Split) -> None:
         f"  split       {check.train:,} to train on, {check.eval:,} held out, "
         f"{check.prompts_in_both:,} prompt(s) in both"
     )
+    for name, own in check.sources.items():
+        say(
+            f"  mixture     {name}: {own['train']:,} to train on, {own['eval']:,} held out, "
+            f"{own['drawn']:,} drawn an epoch"
+        )
     if check.prompts_in_both:
         warn("prompts that occur in both training and evaluation flatter the held-out figures.")
 

@@ -12,10 +12,14 @@ from orpo_exp.errors import SkipRow
 
 
 def token_lengths(
-    source: Source, settings: DataSettings, needs_pairs: bool, window: int, has_encoder: bool
+    sources: list[Source], settings: DataSettings, needs_pairs: bool, window: int, has_encoder: bool
 ) -> np.ndarray | None:
     """[examples, 3], cut to `window`. None if the data is text."""
-    context, lengths, skipped = Context(source.open(), settings, needs_pairs), [], 0
+    context, lengths, skipped = (
+        Context([t for s in sources for t in s.open()], settings, needs_pairs),
+        [],
+        0,
+    )
     for table in context.tables:
         if (schema := recognise(table, context)) is None:
             continue
@@ -30,5 +34,5 @@ def token_lengths(
             kept = [ids[:window] for ids in parts] if has_encoder else cut(*parts, window, 0)
             lengths.append([len(ids) for ids in kept])
     if skipped and lengths:
-        notice(f"{skipped:,} row(s) of {source.name} can't be read. task=inspect lists them.")
+        notice(f"{skipped:,} row(s) of {settings.path} can't be read. task=inspect lists them.")
     return np.array(lengths) if lengths else None

@@ -1,7 +1,11 @@
 """What containers hand to schemas (tables of rows), and schemas to the tokeniser (samples)."""
 
+import ast
+import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -11,7 +15,7 @@ from orpo_exp.errors import OrpoError, SkipRow
 MAX_ROW_CHARS = 4_000_000  # About a million tokens.
 
 Cells = Mapping[str, Any]
-Message = dict[str, str]
+Message = dict[str, Any]  # `role`, `content`, and any reasoning and tool calls.
 
 
 class Number(str):
@@ -43,6 +47,9 @@ class Sample(NamedTuple):
     is_chat: bool = False  # A string prompt is a user's turn, even for a model with no template.
     notes: tuple[str, ...] = ()  # What was repaired. The data check counts these.
     label: str | None = None  # For labelled text: the one spelling of the chosen answer's class.
+    extras: tuple[Message, ...] = ()  # Each answer's `reasoning` and `tool_calls`, if any has some.
+    tools: list[Any] | None = None  # Their definitions.
+    template_args: dict[str, Any] | None = None
 
 
 class TokenSample(NamedTuple):
@@ -88,8 +95,35 @@ def as_text(value: Any, what: str) -> str:
     return str(value)
 
 
-def shared_length(first: list[int], second: list[int]) -> int:
-    """How many ids both begin with."""
+def as_structure(value: Any) -> Any:
+    """A list or a dict that a cell spells out, as JSON or as pandas writes it. Else the cell."""
+    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
+        return value
+    for parse in (json.loads, _python_literal):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            if isinstance(found := parse(value), list | dict):
+                return found
+    return value
+
+
+def _python_literal(text: str) -> Any:
+    if re.search(r"""['"]\s+['"]""", text) and not re.search(r"""['"],\s+['"]""", text):
+        raise ValueError("NumPy leaves out the commas, and Python would then join the items.")
+    with warnings.catch_warnings(action="ignore"):
+        return ast.literal_eval(text.strip().replace("}\n {", "}, {"))
+
+
+def with_numbers(value: Any) -> Any:
+    """With JSON's numbers as numbers again, for what a template will print as JSON."""
+    if isinstance(value, Mapping):
+        return {key: with_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [with_numbers(item) for item in value]
+    return json.loads(value) if isinstance(value, Number) else value
+
+
+def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """How many ids, or characters, both begin with."""
     if second[: len(first)] == first:
         return len(first)
     differs = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)

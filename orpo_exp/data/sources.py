@@ -6,12 +6,15 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from orpo_exp.config.settings import DEMO, DataSettings
+from orpo_exp.config.values import listed_paths
 from orpo_exp.console import notice, warn
 from orpo_exp.data.containers import SUFFIXES, data_suffix, open_table
 from orpo_exp.data.containers.arrow import checked_row, dataset_table
@@ -36,6 +39,42 @@ class Source:
     fingerprint: Callable[[], str]
     open: Callable[[], list[Table]]
     has_splits: bool = False
+    most_rows: int | None = None
+
+
+def find_sources(data: Any, settings: DataSettings, held_out: bool = False) -> list[Source]:
+    """One, or each of `[a,b]`."""
+    names = [data]
+    if isinstance(data, str) and not os.path.exists(os.path.expanduser(data)):
+        names = listed_paths(data)
+        if len(set(names)) < len(names):
+            raise OrpoError(f"{data} names a source twice. Name it once, and see data.weights.")
+    if not held_out and settings.weights and len(settings.weights) != len(names):
+        raise OrpoError(
+            f"data.weights has {len(settings.weights)} values for {len(names)} source(s). "
+            "Give one for each, as in 'data.path=[a,b]' 'data.weights=[3,1]'."
+        )
+    sources = [find_source(name, settings, held_out) for name in names]
+    most = None if held_out else settings.max_rows
+    return [_first_rows(source, most) for source in sources] if most else sources
+
+
+def _first_rows(source: Source, most: int) -> Source:
+    def tables() -> list[Table]:
+        found, left = [], most
+        for table in source.open():
+            count = sum(1 for _ in islice(table.rows(), left + 1))
+            if count > left:
+                table.notes.append(f"only its first {left:,} rows are read, by data.max_rows")
+            found.append(replace(table, rows=partial(_head, table, left)))
+            left -= min(count, left)
+        return found
+
+    return replace(source, open=tables, most_rows=most)
+
+
+def _head(table: Table, count: int) -> Iterator[Row]:
+    return islice(table.rows(), count)
 
 
 def find_source(data: Any, settings: DataSettings, held_out: bool = False) -> Source:
@@ -96,7 +135,8 @@ def _from_files(name: str, files: dict[str, Path], settings: DataSettings) -> So
     def fingerprint() -> str:
         return digest_values([digest_files(files.values()), *map(data_suffix, files.values())])
 
-    named = {column_key(name) for name in asdict(settings.columns).values() if name}
+    typed = [name for name in asdict(settings.columns).values() if name]
+    named = {column_key(part) for name in typed for part in (name, name.partition(".")[0])}
 
     def is_known(name: str) -> bool:
         return is_column(name) or column_key(name) in named

@@ -1,5 +1,6 @@
 """Which examples train, which are held out, and which make up step n."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -20,6 +21,11 @@ class Subset:
     @property
     def index(self) -> np.ndarray:
         return self.corpus.index[self.places]
+
+    def by_source(self) -> dict[str, np.ndarray]:
+        """For each source of the corpus, which of these examples are its own: [examples]."""
+        found = self.corpus.source_of(self.places)
+        return {source.name: found == n for n, source in enumerate(self.corpus.sources)}
 
     def examples(self, start: int, stop: int) -> list[Example]:
         return self.corpus.examples(self.places[start:stop])
@@ -43,6 +49,7 @@ class Stream:
     batch_size: int
     seed: int
     shuffle: bool
+    weights: tuple[float, ...] = ()  # Of the corpus's sources.
 
     @property
     def steps_per_epoch(self) -> int:
@@ -53,11 +60,41 @@ class Stream:
         epoch, batch = divmod(step - 1, self.steps_per_epoch)
         places = self.subset.places
         span = slice(batch * self.batch_size, (batch + 1) * self.batch_size)
+        if len(self.weights) > 1:
+            return _mixed_epoch(self, epoch)[span]
         order = _permutation(len(places), self.seed, epoch)[span] if self.shuffle else span
         return places[order]
 
     def batch(self, step: int) -> list[Example]:
         return self.subset.corpus.examples(self.places(step))
+
+    def met(self, steps: int) -> np.ndarray:
+        """The places that so many steps draw, each once."""
+        last = steps if self.weights else min(steps, self.steps_per_epoch)
+        drawn = np.concatenate([self.places(step) for step in range(1, last + 1)])
+        return drawn[np.sort(np.unique(drawn, return_index=True)[1])]
+
+
+def draws_an_epoch(total: int, weights: Sequence[float]) -> list[int]:
+    """From each source, to the nearest pair."""
+    shares = np.cumsum([0, *weights]) / sum(weights)
+    return np.diff(np.round(shares * total)).astype(int).tolist()
+
+
+@lru_cache(maxsize=2)
+def _mixed_epoch(stream: Stream, epoch: int) -> np.ndarray:
+    """An epoch is as long as the data. Each source goes on from where the last epoch left it, and
+    starts again when it runs out. Its pairs are spread evenly, so every step has the mixture."""
+    subset, drawn, times = stream.subset, [], []
+    counts = draws_an_epoch(len(subset), stream.weights)
+    for source, (own, count) in enumerate(zip(subset.by_source().values(), counts, strict=True)):
+        places, at = subset.places[own], epoch * count + np.arange(count)
+        for lap in np.unique(at // max(len(places), 1)):
+            random = np.random.RandomState([stream.seed, source, lap])
+            order = random.permutation(places) if stream.shuffle else places
+            drawn.append(order[at[at // len(places) == lap] % len(places)])
+        times.append((np.arange(count) + 0.5) / max(count, 1))
+    return np.concatenate(drawn)[np.argsort(np.concatenate(times), kind="stable")]
 
 
 @lru_cache(maxsize=2)

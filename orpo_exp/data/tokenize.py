@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 from tokenizers import Tokenizer
 
-from orpo_exp.data.chat import ChatFormat, Rendered
+from orpo_exp.data.chat import LOST_TEXT, ChatFormat, Rendered
 from orpo_exp.data.rows import Sample, TokenSample, shared_length
 from orpo_exp.errors import SkipRow
 from orpo_exp.types import Example
@@ -17,7 +17,6 @@ from orpo_exp.types import Example
 Ids = list[int]
 
 _INVISIBLE = re.compile("[\x00-\x08\x0e-\x1f\xa0\u200b\ufeff]")
-_LOST_TEXT = "had more after an answer's end token, which was dropped"
 
 
 class ForeignToken(SkipRow):
@@ -30,7 +29,7 @@ class Encoded(NamedTuple):
     examples: list[Example]
     full_lengths: tuple[int, int, int]  # Of the prompt and the answers, before any cut.
     prompt_hash: int
-    end_id: int
+    end_ids: list[int]
     used_template: bool
     notes: list[str]
     label: str | None = None
@@ -102,15 +101,35 @@ class Encoder:
         examples, lengths = self._fit(prompt, answers, split=sample.prompt is None)
         if len(examples) > 1:
             notes.append("were split into windows")
-        hashed, end_id = _prompt_hash(sample), answers[0][-1]
-        return Encoded(examples, lengths, hashed, end_id, text.used_template, notes, sample.label)
+        hashed, end_ids = _prompt_hash(sample), [answer[-1] for answer in answers]
+        return Encoded(examples, lengths, hashed, end_ids, text.used_template, notes, sample.label)
 
     def _parts(self, text: Rendered, tokens: list[Ids]) -> list[Ids]:
         """The prompt, and each answer with its end token."""
         prompt, *wholes = (self._start_once(ids, text.start_ids) for ids in tokens)
-        # A token that spans the seam differs from the prompt's own, and so goes to the answers.
         shared = min(shared_length(prompt, whole) for whole in wholes)
-        return [prompt[:shared], *([*whole[shared:], text.end_id] for whole in wholes)]
+        # A token that spans the seam goes to the answers, where the user's own text makes it do so.
+        is_users_seam = not text.used_template or any(a.text[:1].isspace() for a in text.answers)
+        if shared < len(prompt) and not is_users_seam:
+            rests = [self._continuation(whole[len(text.prompt) :]) for whole in text.wholes]
+            wholes = [
+                w if w[: len(prompt)] == prompt else prompt + r
+                for w, r in zip(wholes, rests, strict=True)
+            ]
+            shared = len(prompt)
+        ended = zip(wholes, text.end_ids, strict=True)
+        return [prompt[:shared], *([*whole[shared:], end_id] for whole, end_id in ended)]
+
+    def _continuation(self, text: str) -> Ids:
+        """The ids of a text in mid-sequence. At a start, some tokenizers would add a space."""
+        for anchor in ("\n", ".", "0", "a", ""):
+            before, both = (
+                self.backend.encode(t, add_special_tokens=False).ids
+                for t in (anchor, anchor + text)
+            )
+            if both[: len(before)] == before:
+                break
+        return both[len(before) :]
 
     def _cut(self, prompt: Ids, chosen: Ids, rejected: Ids, start_id: int) -> tuple[Ids, Ids, Ids]:
         return cut(prompt, chosen, rejected, self.max_length, start_id)
@@ -127,11 +146,11 @@ class Encoder:
                 notes.append("had an answer with no end token, so one was added")
             elif end < len(ids) - 1 and sample.rejected is not None:
                 answers[place] = ids[: end + 1]
-                notes.append(_LOST_TEXT)
+                notes.append(LOST_TEXT)
         examples, lengths = self._fit(sample.prompt, answers, split=False)
         is_text = len(sample.prompt) <= 1 and sample.rejected is None
         hashed = _hash(repr(sample.chosen if is_text else sample.prompt))
-        return Encoded(examples, lengths, hashed, self.chat.end_id, False, list(set(notes)))
+        return Encoded(examples, lengths, hashed, [self.chat.end_id], False, list(set(notes)))
 
     def _start_once(self, ids: Ids, start: Ids) -> Ids:
         while len(ids) > 1 and ids[0] == ids[1] == self.chat.bos_id:
@@ -174,11 +193,17 @@ class SeparateEncoder(Encoder):
             return SkipRow(
                 "an encoder-decoder needs a prompt, so plain text takes a model like gpt2"
             )
+        if any(extra["tool_calls"] for extra in getattr(sample, "extras", ())):
+            return SkipRow("the answer is a tool call, which an encoder-decoder has no form for")
         return super()._render(sample)
 
     def _tokenise(self, rendered: list[Rendered]) -> Iterator[list[Ids]]:
         end = self.chat.tokenizer.eos_token
-        pieces = [piece for text in rendered for piece in (text.prompt, *text.answers)]
+        pieces = [
+            piece
+            for text in rendered
+            for piece in (text.prompt, *(a.inline() for a in text.answers))
+        ]
         encodings = iter(self.backend.encode_batch_fast([p.removesuffix(end) for p in pieces]))
         for text in rendered:
             yield [next(encodings).ids for _ in range(1 + len(text.answers))]
@@ -227,8 +252,7 @@ def _prompt_hash(sample: Sample) -> int:
 
 def _oddities(sample: Sample, text: Rendered) -> Iterator[str]:
     """What the user may not have meant. It is counted; the text stays as typed."""
-    if text.lost_text:
-        yield _LOST_TEXT
+    yield from dict.fromkeys(text.notes)
     if isinstance(sample.prompt, str) and not sample.prompt.strip():
         yield "have an empty prompt"
     elif text.used_template:

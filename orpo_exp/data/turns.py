@@ -1,19 +1,22 @@
 """Conversations: reading them in their many spellings, and splitting off the last answer."""
 
+import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from orpo_exp.data.rows import Message, Sample, as_text
+from orpo_exp.data.rows import Message, Sample, as_text, with_numbers
+from orpo_exp.data.tools import read_calls
 from orpo_exp.errors import SkipRow
 
 _ROLES = {
     "system": ("system", "developer"),
     "user": ("user", "human", "prompter"),
-    "assistant": ("assistant", "gpt", "bot", "model", "chatgpt", "ai"),
-    "tool": ("tool", "observation"),
+    "assistant": ("assistant", "gpt", "bot", "model", "chatgpt", "ai", "function_call"),
+    "tool": ("tool", "observation", "function", "ipython"),
 }
 _ROLE_OF = {alias: role for role, aliases in _ROLES.items() for alias in aliases}
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _LABEL_ON_ITS_LINE = re.compile(r"(?:^|\n)[ \t]*(Human|Assistant):")
 _LABEL_ANYWHERE = re.compile(r"(?:^|\s)(Human|Assistant):")
 _LEADING_LABELS = re.compile(r"(?:\s*(?:Human|Assistant):)+")
@@ -55,22 +58,44 @@ def _read_message(item: Any, what: str) -> Message:
         raise SkipRow(f"{what} is a list, but not of messages")
     fields = {str(key).lower(): value for key, value in item.items() if value is not None}
     speaker = str(fields.get("role", fields.get("from", ""))).strip().lower()
-    if fields.get("tool_calls") or fields.get("function_call") or speaker == "function_call":
-        raise SkipRow(f"{what} holds a tool call, which is not supported")
     if speaker not in _ROLE_OF:
         raise SkipRow(f"{what} has a message with the unknown role '{speaker[:40]}'")
     content = fields.get("content", fields.get("value", fields.get("text")))
+    calls = fields.get("tool_calls") or fields.get("function_call")
+    if speaker == "function_call":  # ShareGPT's.
+        content, calls = "", content
+    kept = (*REASONING_FIELDS, "name", "tool_call_id")
+    more: Message = {
+        key: as_text(fields[key], f"{key} of {what}") for key in kept if fields.get(key)
+    }
+    if calls and (read := read_calls(calls, what)):
+        more["tool_calls"] = read
+    if _ROLE_OF[speaker] == "tool" and isinstance(content, Mapping):
+        content = json.dumps(with_numbers(content), ensure_ascii=False)
     if isinstance(content, list):
-        content = "".join(_part_text(part, what) for part in content)
-    return turn(_ROLE_OF[speaker], as_text(content, f"a message of {what}"))
+        parts = [_read_part(part, what) for part in content]
+        content = "".join(text for text, is_reasoning in parts if not is_reasoning)
+        if reasoning := "".join(text for text, is_reasoning in parts if is_reasoning):
+            more["reasoning_content"] = reasoning
+    if content is None and more.keys() & {"tool_calls", *REASONING_FIELDS}:
+        content = ""
+    return turn(_ROLE_OF[speaker], as_text(content, f"a message of {what}")) | more
 
 
-def _part_text(part: Any, what: str) -> str:
+def _read_part(part: Any, what: str) -> tuple[str, bool]:
+    """Its text, and whether that is reasoning."""
+    kind = str(part.get("type") or "text") if isinstance(part, Mapping) else "text"
+    is_reasoning = kind.startswith(("thinking", "reasoning"))
+    if not (is_reasoning or kind.endswith("text")):
+        raise SkipRow(f"{what} holds a part that is not text ({kind})")
     if isinstance(part, Mapping):
-        if not str(part.get("type") or "text").endswith("text"):
-            raise SkipRow(f"{what} holds a part that is not text ({part['type']})")
-        part = part.get("text")
-    return as_text(part, f"a part of {what}")
+        found = (part.get(key) for key in ("text", "value", "content", kind))
+        part = next((text for text in found if text is not None), None)
+    return as_text(part, f"a part of {what}"), is_reasoning
+
+
+def reasoning_of(message: Message) -> str:
+    return "\n\n".join(dict.fromkeys(message[key] for key in REASONING_FIELDS if message.get(key)))
 
 
 def read_transcript(text: str, notes: list[str]) -> list[Message]:
@@ -136,7 +161,12 @@ def make_sample(
         raise SkipRow("the row has no prompt")
     rejected = texts[1] if len(texts) > 1 else None
     is_chat = any(map(is_messages, values))
-    return Sample(history, texts[0], rejected, system, is_chat, tuple(set(notes)))
+    sample = Sample(history, texts[0], rejected, system, is_chat, tuple(set(notes)))
+    extras = tuple(
+        {"reasoning": reasoning_of(turns[-1]), "tool_calls": turns[-1].get("tool_calls", [])}
+        for turns in conversations
+    )
+    return sample._replace(extras=extras) if any(any(e.values()) for e in extras) else sample
 
 
 def _read_prompt(prompt: Any, keep_strings: bool, notes: list[str]) -> str | list[Message] | None:

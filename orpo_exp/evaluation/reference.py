@@ -34,8 +34,7 @@ def reference_scores(
     load: Callable[[], Weights],
 ) -> Reference:
     """Scores what the run will meet and the folder lacks. `load` gives the starting weights."""
-    steps = range(1, min(total_steps, stream.steps_per_epoch) + 1)
-    trained = Subset(stream.subset.corpus, np.concatenate([stream.places(step) for step in steps]))
+    trained = Subset(stream.subset.corpus, stream.met(total_steps))
     with hosts.together("reference read"):  # All have read before process 0 writes.
         known = _stored(folder) or Reference(
             *(np.full((len(s.corpus), 2), np.nan, np.float32) for s in (trained, held_out))

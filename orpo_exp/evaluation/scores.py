@@ -55,11 +55,24 @@ def evaluate(
     measure = layout.programs.get(_jit_metrics, layout.loss.compiled_part)
     metrics = measure(scores, layout.totals(lengths), layout.loss.hyperparams(beta), paired)
     found = {name: float(value) for name, value in metrics.items()}
+    if len(subset.corpus.sources) > 1:
+        found |= _by_source(subset, scores, has_rejected)
     if labels is not None:
         every_label = score_all(layout, weights, len(labels), labels.examples, "Classifying")
         found["classification_accuracy"] = labels.accuracy(sums(every_label))
     seconds = time.perf_counter() - began
     return found | {"seconds": seconds, "pairs_per_second": len(subset) / seconds}, scores
+
+
+def _by_source(subset: Subset, scores: Scores, has_rejected: np.ndarray) -> dict[str, float]:
+    found: dict[str, float] = {}
+    chosen, rejected = scores.chosen_logps, scores.rejected_logps
+    for name, own in subset.by_source().items():
+        pairs = own & has_rejected
+        means = {"pair_accuracy": (chosen > rejected)[pairs], "logps/chosen": chosen[own]}
+        means["logps/rejected"] = rejected[pairs]
+        found |= {f"sources/{name}/{k}": float(x.mean()) for k, x in means.items() if len(x)}
+    return found
 
 
 def _jit_metrics(loss: LossConfig) -> Any:

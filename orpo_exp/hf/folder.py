@@ -7,7 +7,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from orpo_exp.errors import OrpoError, Unavailable, first_line
+from orpo_exp.hf.adapter import ADAPTER_CONFIG, ADAPTER_FILE, Adapter, read_adapter
+from orpo_exp.hf.writer import INDEX_FILE, SINGLE_FILE
 from orpo_exp.models.families import family_names, get_family
 from orpo_exp.models.family import Family
 from orpo_exp.models.spec import ACTIVATIONS, ModelSpec, only, unsupported
@@ -22,12 +26,10 @@ from orpo_exp.storage.paths import (
     read_json,
     replacing_folder,
 )
-from orpo_exp.storage.summary import StartingModel
+from orpo_exp.storage.summary import StartingModel, TemplateTokens
 
 CONFIG_FILE = "config.json"
-SINGLE_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model"]
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model", "*.model.v*"]
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,12 @@ class ModelFolder:
     path: Path
     commit: str | None  # None for a local folder.
     config: dict[str, Any]
+    base: "ModelFolder | None" = None  # Of an adapter: the model that holds the weights.
+    adapter: Adapter | None = None
+    continued: frozenset[str] = (
+        frozenset()
+    )  # The adapter's modules that train on, and so aren't merged.
+    template_tokens: TemplateTokens | None = None
 
     @classmethod
     def at(cls, name: str, path: Path, commit: str | None = None) -> "ModelFolder":
@@ -85,6 +93,8 @@ class ModelFolder:
 
     @cached_property
     def weight_files(self) -> list[Path]:
+        if self.base is not None:
+            return self.base.weight_files
         self._fetch([SINGLE_FILE, INDEX_FILE])
         if (self.path / SINGLE_FILE).is_file():
             return [self.path / SINGLE_FILE]
@@ -106,7 +116,19 @@ class ModelFolder:
     @cached_property
     def fingerprint(self) -> str:
         """Changes with the weights or the config, and not with where they lie."""
-        return digest_files([self.path / CONFIG_FILE, *self.weight_files])
+        own = [self.path / ADAPTER_CONFIG, self.path / ADAPTER_FILE] if self.adapter else []
+        return digest_files([(self.base or self).path / CONFIG_FILE, *self.weight_files, *own])
+
+    def with_file(self, *names: str) -> "ModelFolder":
+        """Where to read one of these from. An adapter's own files win over its base's."""
+        is_here = any((self.path / name).is_file() for name in names)
+        return self if is_here or self.base is None else self.base
+
+    @property
+    def tokenizer_path(self) -> Path:
+        return self.with_file(
+            "tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json"
+        ).path
 
     def record(self) -> StartingModel:
         return StartingModel(path=self.location, commit=self.commit, fingerprint=self.fingerprint)
@@ -126,8 +148,10 @@ class ModelFolder:
         from transformers import AutoTokenizer
 
         remedy = "Put the model's tokenizer.json and tokenizer_config.json beside its weights."
+        # With mistral-common installed, transformers would load a tokenizer that has no template.
+        options = {"trust_remote_code": False, "mistral_format": False}
         try:
-            tokenizer = AutoTokenizer.from_pretrained(self.path, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(self.tokenizer_path, **options)
         except Exception as error:  # The tokenizers library raises plain Exceptions.
             raise Unavailable(
                 f"Can't load the tokenizer of {self.name}: {first_line(error)}. {remedy}"
@@ -144,30 +168,87 @@ class ModelFolder:
             _download(self.name, self.commit, patterns)
 
 
-def find_model(name: str, revision: str | None = None) -> ModelFolder:
+def find_model(name: str, revision: str | None = None, base_path: str | None = None) -> ModelFolder:
     """`name` is a folder or a hub name. Refuses an architecture that we don't have."""
-    path = _from_bucket(name) if in_bucket(name) else Path(name).expanduser()
-    if path.is_dir():
-        if not (path / CONFIG_FILE).is_file():
-            export = path / "export"
-            remedy = f"Use {export}." if export.is_dir() else "Use a Hugging Face model folder."
-            raise OrpoError(f"model.path: {name} has no config.json. {remedy}")
-        folder = ModelFolder.at(name, path.resolve())
-    elif path.exists():
-        raise OrpoError(f"model.path: {name} is a file. Use the folder that holds config.json.")
-    elif re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
-        snapshot = _download(name, revision, _SMALL_FILES)
-        folder = ModelFolder.at(name, snapshot, snapshot.name)
+    path, commit = _locate(name, revision)
+    if (path / ADAPTER_CONFIG).is_file():
+        folder = _with_adapter(ModelFolder(name, path, commit, {}), base_path)
+    elif base_path is not None:
+        raise OrpoError(f"{name} is no adapter, so model.base_path has no effect. Leave it out.")
     else:
-        raise OrpoError(f"model.path: there is no folder {name}. Give a folder or a hub name.")
+        folder = _whole_model(name, path, commit)
     _ = folder.spec
     return folder
+
+
+def _locate(name: str, revision: str | None) -> tuple[Path, str | None]:
+    path = _from_bucket(name) if in_bucket(name) else Path(name).expanduser()
+    if path.is_dir():
+        return path.resolve(), None
+    if path.exists():
+        raise OrpoError(f"model.path: {name} is a file. Use the folder that holds config.json.")
+    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        raise OrpoError(f"model.path: there is no folder {name}. Give a folder or a hub name.")
+    snapshot = _download(name, revision, _SMALL_FILES)
+    return snapshot, snapshot.name
+
+
+def _whole_model(name: str, path: Path, commit: str | None) -> ModelFolder:
+    if not (path / CONFIG_FILE).is_file():
+        export = Path(name) / "export"
+        remedy = (
+            f"Use {export}." if (path / "export").is_dir() else "Use a Hugging Face model folder."
+        )
+        raise OrpoError(f"model.path: {name} has no config.json. {remedy}")
+    return ModelFolder.at(name, path, commit)
+
+
+def _with_adapter(folder: ModelFolder, base_path: str | None) -> ModelFolder:
+    config = folder.read(ADAPTER_CONFIG)
+    folder._fetch([ADAPTER_FILE, SINGLE_FILE, INDEX_FILE])
+    adapter = read_adapter(folder.name, folder.path, config)
+    has_weights = any((folder.path / name).is_file() for name in (SINGLE_FILE, INDEX_FILE))
+    named = base_path or config.get("base_model_name_or_path")
+    try:
+        if (
+            has_weights and not base_path
+        ):  # As in transformers, an adapter applies to its neighbours.
+            base = _whole_model(folder.name, folder.path, folder.commit)
+        else:
+            base = _whole_model(
+                str(named), *_locate(named or "", None if base_path else config.get("revision"))
+            )
+        _ = base.spec
+    except OrpoError as error:
+        raise OrpoError(
+            f"The adapter {folder.name} needs its base model, {named}. {error} "
+            "To give the base another place, set model.base_path."
+        ) from error
+    return replace(folder, config=_adapted_config(base, adapter), base=base, adapter=adapter)
+
+
+def _adapted_config(base: ModelFolder, adapter: Adapter) -> dict[str, Any]:
+    """An adapter may have added tokens, or trained a tied head apart from its embedding."""
+    table = {weight.ours[0]: weight.theirs for weight in base.family.weights(base.spec)}
+    names = [table["tokens.weight"], table.get("head.weight", "lm_head.weight")]
+    modules, whole = (
+        [name.removesuffix(".weight") for name in names],
+        list(map(adapter.whole.get, names)),
+    )
+    sizes = [len(x) for x in whole if x is not None] or [base.spec.vocab_size]
+    sizes += [token + 1 for rows in adapter.rows.values() for token in rows]
+    config = base.config | {"vocab_size": max(sizes)}
+    is_copied = any(module.endswith(adapter.saved_modules) for module in modules)
+    are_equal = whole[0] is not None and np.array_equal(whole[0], whole[1])  # type: ignore[arg-type]
+    if base.spec.tied_head and (adapter.factors.keys() & modules or (is_copied and not are_equal)):
+        config["tie_word_embeddings"] = False
+    return config
 
 
 def _from_bucket(name: str) -> Path:
     """safetensors maps its files, so they are copied here first."""
     source = as_path(name)
-    if not (source / CONFIG_FILE).exists():
+    if not any((source / file).exists() for file in (CONFIG_FILE, ADAPTER_CONFIG)):
         raise OrpoError(f"model.path: {name} has no config.json. Use a run's export/ folder.")
     local = local_folder(source) / f"process_{hosts.index()}"  # Processes may share a disk.
     with replacing_folder(local) as draft:

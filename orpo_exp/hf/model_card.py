@@ -19,6 +19,7 @@ def lineage(folder: RunFolder, step: int) -> list[dict[str, Any]]:
     stage = {
         "start": summary.model.as_dict(),
         "data": config["data"]["path"],
+        "template_args": config["data"].get("template_args", {}),
         "examples": summary.split.train,
         "steps": step,
         "batch_size": config["train"]["batch_size"],
@@ -73,5 +74,8 @@ def _describe(number: int, stage: dict[str, Any]) -> str:
         before, after = stage["before"].get(name), stage["after"].get(name)
         if before is not None and after is not None:
             settings[title] = f"{before:.3f} before, {after:.3f} after"
-    table = "\n".join(f"| {name} | {value} |" for name, value in settings.items())
+    if stage.get("template_args"):
+        settings["Template arguments, to pass at inference too"] = f"`{stage['template_args']}`"
+    cells = {name: " ".join(value.split()).replace("|", "\\|") for name, value in settings.items()}
+    table = "\n".join(f"| {name} | {value} |" for name, value in cells.items())
     return f"## Stage {number}: {loss['name']}\n\n| | |\n|---|---|\n{table}"

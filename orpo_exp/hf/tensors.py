@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from orpo_exp.hf.adapter import Adapter
 from orpo_exp.hf.folder import ModelFolder
 from orpo_exp.hf.table import Entry, entries
 from orpo_exp.hf.weights import open_tensors
@@ -15,8 +16,6 @@ from orpo_exp.models.lora import Lora, factor, module_name
 from orpo_exp.parallel.mesh import sharding
 from orpo_exp.parallel.programs import Programs
 from orpo_exp.types import Params
-
-Factors = dict[str, tuple[np.ndarray, np.ndarray]]  # By their module: [rank, in] and [out, rank].
 
 
 def in_order(folder: ModelFolder) -> Iterator[tuple[list[Entry], int | None]]:
@@ -51,30 +50,43 @@ def trained_tensors(
             yield tensor.T if entry.weight.transposed else tensor
 
 
-def lora_factors(params: Params, lora: Lora, folder: ModelFolder, programs: Programs) -> Factors:
+def trained_adapter(params: Params, lora: Lora, start: ModelFolder, programs: Programs) -> Adapter:
+    """What a run's LoRA adds to `start`. Every host must take part."""
     found = _fetch(by_name(params), programs)
-    return {
+    factors = {
         module_name(entry.weight).format(layer): (
             found[factor(entry.weight.ours[0], "a")][layer],
             entry.fuse([found[factor(name, "b")][layer] for name in entry.weight.ours]),
         )
-        for entry in entries(folder)
+        for entry in entries(start)
         if entry.weight in lora.targets
         for layer in range(entry.layers or 0)
     }
+    rows = {}
+    with open_tensors(start) as stored:
+        for entry in entries(start):
+            if (
+                not entry.layers
+                and (changes := found.get(factor(entry.weight.ours[0], "b"))) is not None
+                and entry.weight.theirs.endswith(".weight")
+            ):
+                matrix, trained = stored.take(entry), zip(lora.tokens, changes, strict=True)
+                rows[module_name(entry.weight)] = {n: matrix[n : n + 1][0] + x for n, x in trained}
+    return Adapter(lora.rank, lora.scale, factors, rows=rows)
 
 
-def merged_tensors(factors: Factors, scale: float, start: ModelFolder) -> Iterator[np.ndarray]:
+def merged_tensors(adapter: Adapter, start: ModelFolder) -> Iterator[np.ndarray]:
     """The starting weights as they are stored, plus LoRA's updates: what PEFT would merge."""
     with open_tensors(start) as stored:
         for members, layer in in_order(start):
             for entry in members:
                 tensor = stored.take(entry, layer or 0)[:].astype(np.float32)
-                if entry.weight.theirs.endswith(".weight") and (
-                    pair := factors.get(module_name(entry.weight).format(layer))
-                ):
-                    update = scale * pair[1] @ pair[0]
+                module = entry.weight.theirs.format(layer).removesuffix(".weight")
+                if pair := adapter.factors.get(module):
+                    update = adapter.scale * pair[1] @ pair[0]
                     tensor += update.T if entry.weight.transposed else update
+                for token, row in adapter.rows.get(module, {}).items():
+                    tensor[token] = row
                 yield tensor
 
 

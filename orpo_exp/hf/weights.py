@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from orpo_exp.console import warn
 from orpo_exp.errors import OrpoError, first_line
+from orpo_exp.hf.edits import edited
 from orpo_exp.hf.folder import ModelFolder
 from orpo_exp.hf.table import Entry, entries
 from orpo_exp.models.architecture import by_name, nested
@@ -30,6 +31,7 @@ class Stored:
 
     def __init__(self, folder: ModelFolder, tensors: dict[str, Any]) -> None:
         self.folder, self.unread = folder, tensors
+        self._embedding: Any = None  # As stored.
 
     def take(self, entry: Entry, layer: int = 0) -> Any:
         folder, name = self.folder, entry.weight.theirs.format(layer)
@@ -37,6 +39,14 @@ class Stored:
         if entry.weight.ours == ("tokens.weight",):  # Any of its names may be the one that is kept.
             names += [*_EMBEDDING_COPIES, *[_HEAD] * folder.spec.tied_head]
         tensor = next((self.unread.pop(name) for name in names if name in self.unread), None)
+        if entry.weight.ours == ("tokens.weight",):
+            self._embedding = tensor
+        elif tensor is None and entry.weight.ours == ("head.weight",) and folder.base:
+            tensor = (
+                self._embedding if folder.base.spec.tied_head else None
+            )  # Untied by an adapter.
+        if tensor is not None:
+            tensor = edited(folder, entry, name, tensor)
         if tensor is None or tuple(tensor.get_shape()) != entry.their_shape:
             found = "is missing" if tensor is None else f"has the shape {tensor.get_shape()}"
             raise OrpoError(
@@ -45,8 +55,9 @@ class Stored:
             )
         return tensor
 
-    def head_differs(self, embedding: Any) -> bool:
-        head = self.unread.pop(_HEAD, None)
+    def head_differs(self) -> bool:
+        """From the embedding, which must have been taken."""
+        head, embedding = self.unread.pop(_HEAD, None), self._embedding
         if head is None:
             return False
         rows = embedding.get_shape()[0]
@@ -78,7 +89,8 @@ def with_resolved_head(folder: ModelFolder) -> ModelFolder:
     if folder.family.resolve_head is None:
         return folder
     with open_tensors(folder) as stored:
-        has_own_head = stored.head_differs(stored.take(entries(folder)[0]))
+        stored.take(entries(folder)[0])
+        has_own_head = stored.head_differs()
     return replace(folder, config=folder.family.resolve_head(folder.config, has_own_head))
 
 
@@ -93,7 +105,7 @@ def load_params(folder: ModelFolder, like: Params) -> Params:
                 params[name] = jax.make_array_from_callback(
                     wanted[name].shape, wanted[name].sharding, read
                 )
-            if name == "tokens.weight" and folder.spec.tied_head and stored.head_differs(*tensors):
+            if name == "tokens.weight" and folder.spec.tied_head and stored.head_differs():
                 raise OrpoError(
                     f"config.json of {folder.name} ties the head to the embedding, but the stored "
                     'head differs from it. Set "tie_word_embeddings": false there.'

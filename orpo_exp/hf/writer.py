@@ -9,9 +9,10 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 
-from orpo_exp.hf.folder import INDEX_FILE, SINGLE_FILE
 from orpo_exp.storage.paths import write_json
 
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
 SHARD_BYTES = 4 * 2**30
 _TYPE_CODES = {"float32": "F32", "bfloat16": "BF16"}
 

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 from orpo_exp.models.decoder import Decoder
 from orpo_exp.models.encoder_decoder import EncoderDecoder
-from orpo_exp.models.layers import LowRank
+from orpo_exp.models.layers import LowRank, TokenUpdates
 from orpo_exp.models.lora import Lora
 from orpo_exp.models.spec import ModelSpec
 from orpo_exp.parallel.mesh import sharding
@@ -76,6 +76,8 @@ def _abstract(architecture: Architecture) -> tuple[Any, Any]:
             for name in lora.layers:
                 layer: Any = reduce(getattr, name.split("."), model)
                 layer.lora = LowRank(layer, lora.rank, lora.scale)
+            for table in filter(None, (model.tokens, model.head)) if lora.tokens else ():
+                table.lora = TokenUpdates(lora.tokens, spec.width)
         return model
 
     return nnx.split(nnx.eval_shape(build))

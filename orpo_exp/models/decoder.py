@@ -61,7 +61,7 @@ class Decoder(nnx.Module):
     @property
     def head_weight(self) -> jax.Array:
         """[vocabulary, width]"""
-        return (self.tokens if self.head is None else self.head).weight[...]
+        return (self.tokens if self.head is None else self.head).matrix()
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """[rows, length, vocabulary], in float32."""

@@ -31,10 +31,32 @@ def parameter(*dims: Dim, decays: bool = True) -> nnx.Param:
 class Embedding(nnx.Module):
     def __init__(self, entries: Dim, width: int) -> None:
         self.weight = parameter(entries, ("embed", width))
+        self.lora: TokenUpdates | None = nnx.data(None)
 
     def __call__(self, ids: Array) -> jax.Array:
         """[rows, length] to [rows * length, width]."""
-        return constrain(self.weight[...][jnp.ravel(ids)], "rows", None)
+        ids = jnp.ravel(ids)
+        found = self.weight[...][ids]
+        if self.lora is not None:
+            is_own = (ids[:, None] == jnp.array(self.lora.ids)).astype(jnp.float32)
+            found += matmul("tn,ne->te", is_own, self.lora.b[...])
+        return constrain(found, "rows", None)
+
+    def matrix(self) -> jax.Array:
+        """[entries, width]"""
+        if self.lora is None:
+            return self.weight[...]
+        return (
+            self.weight[...].astype(jnp.float32).at[jnp.array(self.lora.ids)].add(self.lora.b[...])
+        )
+
+
+class TokenUpdates(nnx.Module):
+    """What LoRA adds to a few rows of an embedding."""
+
+    def __init__(self, ids: tuple[int, ...], width: int) -> None:
+        self.ids = ids
+        self.b = parameter((None, len(ids)), ("embed", width), decays=False)
 
 
 class LowRank(nnx.Module):

@@ -22,6 +22,7 @@ class Lora:
     alpha: float
     targets: tuple[Weight, ...]
     frozen_dtype: str | None = None
+    tokens: tuple[int, ...] = ()  # Whose rows of the embedding and the head are trained too.
 
     @property
     def scale(self) -> float:
@@ -51,7 +52,10 @@ def module_name(target: Weight) -> str:
 
 
 def pick_lora(
-    settings: LoraSettings, weights: Sequence[Weight], present: Container[str]
+    settings: LoraSettings,
+    weights: Sequence[Weight],
+    present: Container[str],
+    tokens: Sequence[int] = (),
 ) -> Lora | None:
     """A target is `all`, `attention`, `mlp`, or the end of a module's name, as in PEFT."""
     if not settings.rank:
@@ -77,7 +81,11 @@ def pick_lora(
             )
     picked = [w for w in linear if any(matches(w, target) for target in settings.targets)]
     return Lora(
-        settings.rank, settings.alpha or 2.0 * settings.rank, tuple(picked), settings.frozen_dtype
+        settings.rank,
+        settings.alpha or 2.0 * settings.rank,
+        tuple(picked),
+        settings.frozen_dtype,
+        tuple(tokens),
     )
 
 

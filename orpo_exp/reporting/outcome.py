@@ -20,6 +20,9 @@ def print_outcome(folder: RunFolder) -> None:
         ):
             if name in after:
                 say(f"{title}: {before[name]:.1%} before, {after[name]:.1%} after")
+        for name in (n for n in after if n.startswith("sources/") and n.endswith("/pair_accuracy")):
+            source = name.removeprefix("sources/").removesuffix("/pair_accuracy")
+            say(f"  {source}: {before[name]:.1%} before, {after[name]:.1%} after")
         say(f"Held-out loss: {before['loss']:.4f} before, {after['loss']:.4f} after")
     _print_samples(folder)
     rows = summary.rows

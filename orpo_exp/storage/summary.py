@@ -42,12 +42,14 @@ class DataCheck(Record):
     chosen_longer: float | None = None  # Shares of the pairs.
     chosen_shorter: float | None = None
     notes: dict[str, dict[str, int]] = {}  # By what was repaired: `rows` and `first_row`.
+    sources: dict[str, "DataCheck"] = {}  # Of a mixture.
 
 
 class Split(Record):
     train: int = 0
     eval: int = 0
     prompts_in_both: int = 0
+    sources: dict[str, dict[str, int]] = {}  # Of a mixture: `train`, `eval`, and `drawn` an epoch.
 
 
 class StartingModel(Record):
@@ -56,9 +58,18 @@ class StartingModel(Record):
     fingerprint: str = ""
 
 
+class TemplateTokens(Record):
+    """What `model.add_tokens` did to the starting model."""
+
+    ids: list[int] = []  # Whose rows are trained, under LoRA too.
+    copies: dict[int, int | None] = {}  # Rows that start as another's, or with None as the mean.
+    vocab_size: int = 0
+
+
 class Exported(Record):
     step: int
     dtype: str
+    url: str | None = None
 
 
 class EarlyStop(Record):
@@ -85,6 +96,8 @@ class Summary(Record):
     identity: dict[str, Any] = {}  # By config key, all that decides the result.
     code: dict[str, str] = {}  # By config key, the fingerprint of the user's file that it names.
     model: StartingModel = StartingModel()
+    template_tokens: TemplateTokens | None = None
+    tokenisation: int = 1  # Rises when a release corrects how rows become tokens.
     earlier_stages: list[dict[str, Any]] = []
     eval: dict[str, Any] = {}  # The last evaluation's metrics.
     export: Exported | None = None

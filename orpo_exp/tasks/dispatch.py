@@ -13,7 +13,15 @@ from orpo_exp.storage.run_folder import RunFolder
 from orpo_exp.tasks.job import Job
 
 # Hosts may keep the same files in different places. Their contents are compared later.
-_OWN_KEYS = ("distributed.", "run_dir", "model.path", "data.path", "data.eval_path", "data.chat")
+_OWN_KEYS = (
+    "distributed.",
+    "run_dir",
+    "model.path",
+    "model.base_path",
+    "data.path",
+    "data.eval_path",
+    "data.chat",
+)
 
 
 def run_job(job: Job) -> RunFolder:

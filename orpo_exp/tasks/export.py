@@ -6,9 +6,12 @@ from dataclasses import asdict
 from orpo_exp.config.settings import Config, LoraSettings
 from orpo_exp.console import notice, say
 from orpo_exp.errors import OrpoError
+from orpo_exp.hf import hub
+from orpo_exp.hf.continuing import continuing
 from orpo_exp.hf.export import export_lora, export_model
 from orpo_exp.hf.folder import ModelFolder, find_model
 from orpo_exp.hf.model_card import LINEAGE_FILE, lineage, model_card
+from orpo_exp.hf.template_tokens import with_tokens
 from orpo_exp.hf.weights import with_resolved_head
 from orpo_exp.models.architecture import Architecture
 from orpo_exp.parallel import hosts
@@ -29,6 +32,7 @@ def run(job: Job, folder: RunFolder) -> None:
     with Checkpoints(folder.checkpoints, job.shared.programs) as checkpoints:
         step = export_run(folder, checkpoints, job.config, job.shared.programs)
     say(f"Exported step {step} to {folder.export}")
+    upload_export(folder, job.config)
 
 
 def export_run(
@@ -42,7 +46,9 @@ def export_run(
     """The last checkpoint's weights and the starting model are passed if they are at hand."""
     steps, dtype = checkpoints.steps(), config.export.dtype
     step = _pick_step(config.export.step, steps, folder)
-    base = ModelFolder.at(str(folder.base), folder.base)
+    base = with_tokens(
+        ModelFolder.at(str(folder.base), folder.base), folder.summary.template_tokens
+    )
     lora = lora_of(LoraSettings(**folder.read_config()["model"]["lora"]), base)
     params = last_params if step == steps[-1] else None
     if params is None:
@@ -69,16 +75,29 @@ def export_run(
     return step
 
 
+def upload_export(folder: RunFolder, config: Config) -> None:
+    if config.export.hub_repo and (exported := folder.summary.export):
+        say(f"Uploading {folder.export} to {config.export.hub_repo}.")
+        url = hosts.on_main(
+            "uploaded", lambda: hub.upload(folder.export, config.export, exported.step)
+        )
+        folder.update_summary(export=exported.as_dict() | {"url": url})
+        say(f"Uploaded: {url}")
+
+
 def _frozen_model(folder: RunFolder, config: Config) -> ModelFolder:
     """A LoRA checkpoint has no frozen weights. They are where the run found them, or have moved."""
-    record = folder.summary.model
-    for name, revision in (
-        (record.path, record.commit),
-        (config.model.path, config.model.revision),
+    record, stored = folder.summary.model, folder.read_config()["model"]
+    for place in (
+        (record.path, record.commit, config.model.base_path or stored.get("base_path")),
+        (config.model.path, config.model.revision, config.model.base_path),
     ):
         with suppress(OrpoError):
-            if (model := find_model(name, revision)).fingerprint == record.fingerprint:
-                return with_resolved_head(model)
+            model = find_model(*place)
+            for found in filter(None, (model, model.base)):  # Earlier releases ignored an adapter.
+                if found.fingerprint == record.fingerprint:
+                    found = with_tokens(with_resolved_head(found), folder.summary.template_tokens)
+                    return continuing(found, LoraSettings(**stored["lora"]))[0]
     raise OrpoError(
         f"This LoRA run started from {record.path}, which is gone or has changed. "
         "Set model.path to a copy of those weights."

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from orpo_exp.config.settings import Config
-from orpo_exp.console import say
-from orpo_exp.data.cache import Corpus, load_corpus
-from orpo_exp.data.chat import ChatFormat, read_template
+from orpo_exp.console import notice, say
+from orpo_exp.data.cache import Corpus
+from orpo_exp.data.chat import ChatFormat
 from orpo_exp.data.check import (
     check_corpus,
     check_split,
@@ -14,10 +14,13 @@ from orpo_exp.data.check import (
     print_corpus_check,
     print_split_check,
 )
-from orpo_exp.data.sources import find_source
+from orpo_exp.data.mixture import load_sources
+from orpo_exp.data.sources import find_source, find_sources
 from orpo_exp.data.stream import Subset, split, whole
+from orpo_exp.data.template import read_template
 from orpo_exp.data.tokenize import Encoder, SeparateEncoder
 from orpo_exp.evaluation.labels import Labels, find_labels
+from orpo_exp.hf.continuing import continuing
 from orpo_exp.hf.folder import ModelFolder, find_model
 from orpo_exp.hf.weights import with_resolved_head
 from orpo_exp.losses import LossConfig
@@ -26,6 +29,7 @@ from orpo_exp.storage.paths import digest_values
 from orpo_exp.storage.run_folder import RunFolder
 from orpo_exp.tasks.job import Job, Shared
 from orpo_exp.tasks.shape import pick_max_length
+from orpo_exp.tasks.templates import make_chat, warn_of_unknown_tokens, with_template_tokens
 from orpo_exp.training.resume import CONTENTS
 
 
@@ -34,6 +38,7 @@ class Inputs:
     config: Config  # With `data.max_length` filled in.
     model: ModelFolder
     chat: ChatFormat
+    added_tokens: list[int]
     corpus: Corpus
     eval_corpus: Corpus | None
     train: Subset
@@ -46,7 +51,7 @@ class Inputs:
         if self.eval_corpus is not None:
             checks["eval_data"] = check_corpus(self.eval_corpus)
         if with_split:
-            checks["split"] = check_split(self.train, self.held_out)
+            checks["split"] = check_split(self.train, self.held_out, self.config.data.weights)
         if checks in shared.shown_checks:
             say(f"Data: {self.corpus.name}, as checked above.")
             return checks
@@ -88,27 +93,35 @@ def load_inputs(job: Job, with_eval: bool = True) -> Inputs:
     config, data = job.config, job.config.data
     # Mistyped paths are found before the model is fetched.
     template = read_template(data.chat_template)
-    source = find_source(data.path if job.data is None else job.data, data)
-    eval_data = job.eval_data
-    if eval_data is None:
-        eval_data = data.eval_path or (data.path if data.eval_split and source.has_splits else None)
-    eval_source = None
+    sources = find_sources(data.path if job.data is None else job.data, data)
+    eval_data, eval_sources = job.eval_data if job.eval_data is not None else data.eval_path, []
     if with_eval and eval_data is not None:
-        eval_source = find_source(eval_data, data, held_out=True)
+        eval_sources = find_sources(eval_data, data, held_out=True)
+    elif with_eval and data.eval_split:
+        eval_sources = [find_source(s.name, data, held_out=True) for s in sources if s.has_splits]
 
-    model = find_model(config.model.path, config.model.revision)
-    max_length = pick_max_length(config, model)
-    chat = ChatFormat(model.load_tokenizer(), data.chat_template, template)
-    encoder = (SeparateEncoder if model.spec.encoder else Encoder)(
-        chat, max_length, model.spec.vocab_size
-    )
-    needs_pairs = LossConfig.of(config.loss).needs_pairs
-    corpus = load_corpus(source, encoder, data, needs_pairs)
-    eval_corpus = load_corpus(eval_source, encoder, data, needs_pairs) if eval_source else None
+    model = find_model(config.model.path, config.model.revision, config.model.base_path)
+    max_length, has_weights = pick_max_length(config, model), config.task not in ("inspect", "plan")
+    chat, added = make_chat(config, model, template)
+    vocab_size = max([model.spec.vocab_size, *(token + 1 for token in added)])
+    encoder = (SeparateEncoder if model.spec.encoder else Encoder)(chat, max_length, vocab_size)
+    how = (encoder, data, LossConfig.of(config.loss).needs_pairs)
+    corpus = load_sources(sources, *how)
+    eval_corpus = load_sources(eval_sources, *how) if eval_sources else None
     if eval_corpus is None:
         train, held_out = split(corpus, data.eval_fraction)
     else:
         train, held_out = whole(corpus), whole(eval_corpus)
-    config = replace(config, data=replace(data, max_length=max_length))
-    model = model if config.task in ("inspect", "plan") else with_resolved_head(model)
-    return Inputs(config, model, chat, corpus, eval_corpus, train, held_out)
+
+    model = with_resolved_head(model) if has_weights else model
+    if corpus.facts.used_template:
+        warn_of_unknown_tokens(config, model, chat)
+    model, lora = with_template_tokens(config, model, chat, added, has_weights), config.model.lora
+    if config.task == "train" and (adapter := model.adapter):
+        model, lora = continuing(model, lora)
+        merged = f"is merged into its base. model.lora.rank={adapter.rank} would train it on"
+        notice(f"the adapter {model.name} {'trains on' if model.continued else merged}.")
+    config = replace(
+        config, data=replace(data, max_length=max_length), model=replace(config.model, lora=lora)
+    )
+    return Inputs(config, model, chat, added, corpus, eval_corpus, train, held_out)

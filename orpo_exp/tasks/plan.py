@@ -10,7 +10,7 @@ import numpy as np
 from orpo_exp.config.settings import DEMO, Config
 from orpo_exp.console import say, warn
 from orpo_exp.data.lengths import token_lengths
-from orpo_exp.data.sources import find_source
+from orpo_exp.data.sources import find_sources
 from orpo_exp.errors import Unavailable
 from orpo_exp.hf.folder import ModelFolder
 from orpo_exp.inference.generate import lower_generation
@@ -73,9 +73,9 @@ def _workload(job: Job, model: ModelFolder) -> tuple[Workload, str | None]:
     data, window, size = config.data, pick_max_length(config, model), config.train.batch_size
     if data.path != DEMO:
         try:
-            source = find_source(data.path if job.data is None else job.data, data)
+            sources = find_sources(data.path if job.data is None else job.data, data)
             needs_pairs = LossConfig.of(config.loss).needs_pairs
-            trained = scored = token_lengths(source, data, needs_pairs, window, has_encoder)
+            trained = scored = token_lengths(sources, data, needs_pairs, window, has_encoder)
             if trained is None or scored is None:
                 inputs = load_inputs(job)
                 trained = inputs.train.index["lengths"]

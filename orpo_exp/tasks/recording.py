@@ -10,9 +10,11 @@ from typing import Any
 
 from orpo_exp.config.settings import Config
 from orpo_exp.console import notice, say
+from orpo_exp.data.template import model_template
 from orpo_exp.errors import Diverged, Interrupted, explain, first_line
 from orpo_exp.hf.export import save_base
 from orpo_exp.hf.model_card import earlier_stages
+from orpo_exp.hf.tokenizer_files import copy_tokenizer
 from orpo_exp.parallel import hosts
 from orpo_exp.reporting.trackers import RunInfo, Tracker, start_tracker
 from orpo_exp.reporting.write import write_run_report
@@ -21,7 +23,7 @@ from orpo_exp.storage.run_folder import RunFolder
 from orpo_exp.storage.summary import Status
 from orpo_exp.tasks.inputs import Inputs
 from orpo_exp.tasks.job import Job
-from orpo_exp.training.resume import code_fingerprints
+from orpo_exp.training.resume import TOKENISATION, code_fingerprints
 
 
 def open_run(job: Job, folder: RunFolder, inputs: Inputs, total_steps: int, **fields: Any) -> None:
@@ -34,6 +36,8 @@ def open_run(job: Job, folder: RunFolder, inputs: Inputs, total_steps: int, **fi
         "model": inputs.model.record(),
         "earlier_stages": earlier_stages(inputs.model),
         "held_out": inputs.held_out.corpus.fingerprint,
+        "template_tokens": inputs.model.template_tokens,
+        "tokenisation": TOKENISATION,
         "code": code_fingerprints(inputs.config),
     }
     if folder.summary.is_training_run:
@@ -47,8 +51,16 @@ def open_run(job: Job, folder: RunFolder, inputs: Inputs, total_steps: int, **fi
     folder.write_config(inputs.config.as_dict())
     inputs.list_lost_rows(folder)
     chat, facts = inputs.chat, inputs.corpus.facts
-    template = chat.template if facts.used_template or not chat.is_built_in else None
-    save = partial(save_base, inputs.model, chat.tokenizer, template, facts.end_ids)
+    is_used = facts.used_template or not chat.is_built_in
+    is_new = is_used and chat.template != model_template(chat.tokenizer)
+    tokenizer = partial(
+        copy_tokenizer,
+        inputs.model.tokenizer_path,
+        tokenizer=chat.tokenizer,
+        new_template=chat.template if is_new else None,
+        added=inputs.added_tokens,
+    )
+    save = partial(save_base, inputs.model, tokenizer, facts.end_ids)
     folder.write(folder.base.name, save)
 
 

@@ -27,7 +27,7 @@ def model_shape(config: Config) -> ModelFolder:
     for carried in (config.plan.config or {}, _DEFAULT_MODEL):
         if carried.get("_name_or_path") == config.model.path and config.model.revision is None:
             return ModelFolder(config.model.path, Path(), None, carried)
-    return find_model(config.model.path, config.model.revision)
+    return find_model(config.model.path, config.model.revision, config.model.base_path)
 
 
 def pick_max_length(config: Config, model: ModelFolder) -> int:

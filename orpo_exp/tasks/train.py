@@ -12,13 +12,14 @@ from orpo_exp.errors import Diverged, OrpoError
 from orpo_exp.evaluation.held_out import Evaluation
 from orpo_exp.evaluation.labels import Labels
 from orpo_exp.evaluation.reference import reference_scores
+from orpo_exp.hf.hub import open_repo
 from orpo_exp.parallel import hosts
 from orpo_exp.parallel.mesh import make_mesh
 from orpo_exp.reporting.outcome import print_outcome
 from orpo_exp.reporting.trackers import Tracker
 from orpo_exp.storage.run_folder import RunFolder
 from orpo_exp.storage.summary import Status
-from orpo_exp.tasks.export import export_run
+from orpo_exp.tasks.export import export_run, upload_export
 from orpo_exp.tasks.inputs import Inputs, load_inputs
 from orpo_exp.tasks.job import Job
 from orpo_exp.tasks.recording import open_run, recorded, run_info
@@ -45,7 +46,13 @@ def run(job: Job, folder: RunFolder) -> None:
         job.shared.programs,
         not folder.summary.is_training_run,
     )
-    stream = Stream(inputs.train, config.train.batch_size, config.train.seed, config.data.shuffle)
+    stream = Stream(
+        inputs.train,
+        config.train.batch_size,
+        config.train.seed,
+        config.data.shuffle,
+        config.data.weights,
+    )
     total_steps = config.train.steps or math.ceil(config.train.epochs * stream.steps_per_epoch)
     _check_plan(inputs, total_steps)
     identity = identify(config, inputs.contents())
@@ -54,6 +61,7 @@ def run(job: Job, folder: RunFolder) -> None:
         if _is_over(job, folder, total_steps):
             return
 
+    _check_hub(job)
     checks, labels = inputs.check(job.shared), inputs.labels(inputs.held_out)
     layout = make_layout(config, inputs.model, mesh, _workload(inputs, labels), programs)
     load = partial(
@@ -93,6 +101,7 @@ def run(job: Job, folder: RunFolder) -> None:
         ).run()
         export_run(folder, checkpoints, config, programs, state.params, inputs.model)
     print_outcome(folder)
+    upload_export(folder, config)
 
 
 def _hooks(
@@ -125,6 +134,14 @@ def _check_plan(inputs: Inputs, total_steps: int) -> None:
             f"Every prompt of {inputs.corpus.name} was held out, which leaves nothing to train on. "
             "Lower data.eval_fraction, or set it to 0."
         )
+    for weight, (name, own) in zip(
+        inputs.config.data.weights, inputs.train.by_source().items(), strict=False
+    ):
+        if weight and not own.any():
+            raise OrpoError(
+                f"Every prompt of {name} was held out. Lower data.eval_fraction, "
+                "or give it the weight 0."
+            )
     wanted, patience = inputs.config.export.step, inputs.config.train.patience
     if (wanted == "best" or patience) and not len(inputs.held_out):
         raise OrpoError(
@@ -133,6 +150,18 @@ def _check_plan(inputs: Inputs, total_steps: int) -> None:
         )
     if isinstance(wanted, int) and wanted > total_steps:
         raise OrpoError(f"export.step={wanted} is past the last step. Use {total_steps} or less.")
+
+
+def _check_hub(job: Job) -> None:
+    """A refusal should come before the training, not after it."""
+    if job.config.export.hub_repo is None:
+        return
+    if job.trial is not None and "export.hub_repo=" not in job.trial.label:
+        raise OrpoError(
+            "Each trial would overwrite export.hub_repo. Leave it out, and upload the winner with "
+            "task=export and its trial's run_dir."
+        )
+    hosts.on_main("hub checked", lambda: open_repo(job.config.export))
 
 
 def _is_over(job: Job, folder: RunFolder, total_steps: int) -> bool:

@@ -18,6 +18,7 @@ from orpo_exp.types import Weights
 _SETTINGS = (
     "model.dtype",
     "model.lora.",
+    "model.add_tokens",
     "loss.",
     "optim.",
     "train.batch_size",
@@ -27,6 +28,9 @@ _SETTINGS = (
     "data.columns.",
     "data.winner_values",
     "data.label_seed",
+    "data.weights",
+    "data.max_rows",
+    "data.template_args.",
 )
 CONTENTS = {
     "model.path": "the starting weights (model.path, model.revision)",
@@ -36,7 +40,8 @@ CONTENTS = {
     "tokens": "the tokens that the data gives (the tokenizer of model.path, data.encoding)",
 }
 # What a key was in a run that is older than the key. Any other was null.
-_BEFORE_THE_KEY = {"optim.name": "adamw"}
+_BEFORE_THE_KEY = {"optim.name": "adamw", "model.add_tokens": False, "data.weights": []}
+TOKENISATION = 2
 
 
 def identify(config: Config, contents: dict[str, str | None]) -> dict[str, Any]:
@@ -68,6 +73,13 @@ def check_resumable(
     stored = dict.fromkeys(identity) | _BEFORE_THE_KEY | folder.summary.identity
     planned = folder.summary.total_steps
     changed = [key for key in stored if identity.get(key) != stored[key]]
+    if changed == ["tokens"] and folder.summary.tokenisation < TOKENISATION:
+        raise OrpoError(
+            f"The run in {folder.path} can't go on, because its data now gives other tokens. The "
+            "release that began it could train on a prompt that inference doesn't send, lose "
+            "reasoning or tools, or misread columns. (A changed tokenizer would do this too.) "
+            "task=export and task=report still work. Train again in a new run_dir."
+        )
     differences = [
         CONTENTS.get(key) or f"{key} (it was {stored[key]}, and is now {identity.get(key)})"
         for key in changed

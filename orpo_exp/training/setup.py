@@ -78,7 +78,8 @@ def check_loss(config: Config) -> None:
 
 def lora_of(settings: LoraSettings, model: ModelFolder) -> Lora | None:
     present = Architecture(model.spec).parameters()
-    return pick_lora(settings, model.family.weights(model.spec), present)
+    tokens = model.template_tokens.ids if model.template_tokens else ()
+    return pick_lora(settings, model.family.weights(model.spec), present, tokens)
 
 
 def with_device_defaults(config: Config) -> Config:

@@ -12,6 +12,7 @@ from flax import struct
 from jax.sharding import Mesh
 
 from orpo_exp.config.settings import OptimSettings
+from orpo_exp.hf.continuing import check_adapter, fill_factors
 from orpo_exp.hf.folder import ModelFolder, find_model
 from orpo_exp.hf.weights import load_params, with_resolved_head
 from orpo_exp.kernels.attention import has_fused_kernel
@@ -73,13 +74,14 @@ def default_dtype(platform: str | None = None) -> Literal["float32", "bfloat16"]
 def initial_weights(
     folder: ModelFolder, architecture: Architecture, mesh: Mesh, seed: int = 0
 ) -> Weights:
+    check_adapter(folder)
     trained, frozen = architecture.shapes(mesh)
     if architecture.lora is None:
         return load_params(folder, trained), {}
-    factors = {
-        name: place(first_values(name, like.shape, seed), like.sharding)
-        for name, like in by_name(trained).items()
-    }
+    like = by_name(trained)
+    values = {name: first_values(name, x.shape, seed) for name, x in like.items()}
+    fill_factors(values, folder, architecture.lora)
+    factors = {name: place(values[name], x.sharding) for name, x in like.items()}
     return nested(factors), load_params(folder, frozen)
 
 

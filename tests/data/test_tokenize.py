@@ -92,12 +92,6 @@ def test_the_end_token_is_the_templates_first_after_the_answer(inspect, tmp_path
     assert found.texts[0][:2] == ("[user]Hi<|end_of_turn|>\n[assistant]", "yes<|end_of_turn|>")
 
 
-def test_a_generation_prompt_that_is_no_prefix_splits_at_the_shared_tokens(inspect, tmp_path):
-    template = tiny.CHATML.replace("assistant\n", "assistant\n<think>")
-    found = inspect([pair("Hi")], template_file(tmp_path, template))
-    assert found.texts == [chat_pair("Hi", "yes", "no")]
-
-
 def test_a_template_may_refuse_a_row_and_its_today_is_fixed(inspect, tmp_path):
     template = "{{ raise_exception('No cats') if 'cat' in messages[0].content }}"
     template += "{{ strftime_now('%Y-%m-%d') }}" + tiny.CHATML

@@ -1,5 +1,6 @@
 """Typed containers: Parquet, Arrow, and whatever `datasets` holds."""
 
+import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -68,12 +69,26 @@ def _parquet_features(schema: Any) -> dict[str, Any]:
 def _rows(name: str, batches: Iterable[Any], features: dict[str, Any]) -> Iterator[Row]:
     # A ClassLabel column stores numbers, but its names are the answers.
     classes = {column: f.names for column, f in features.items() if hasattr(f, "int2str")}
-    records = (cells for batch in batches for cells in batch.to_pylist())
+    records = (cells for batch in batches for cells in _records(batch))
     for number, cells in enumerate(records, 1):
         for column, names in classes.items():
             label = cells[column]
             cells[column] = names[label] if label in range(len(names)) else None
         yield checked_row(name, number, cells)
+
+
+def _records(batch: Any) -> list[dict[str, Any]]:
+    """Arrow gives each tool the fields of all the others, as nulls that a template would print."""
+    with_tools = [f.name for f in batch.schema if re.search("parameters:|arguments:", str(f.type))]
+    return [
+        cells | {n: _without_nulls(cells[n]) for n in with_tools} for cells in batch.to_pylist()
+    ]
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def _unreadable(name: str, kind: str, error: Exception) -> OrpoError:

@@ -1,18 +1,16 @@
 """CSV and TSV, as spreadsheets and people write them."""
 
-import ast
 import csv
-import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any
 
 from orpo_exp.data.containers.text import TextFile
-from orpo_exp.data.rows import MAX_ROW_CHARS, Row, Table, column_key, too_large
+from orpo_exp.data.rows import MAX_ROW_CHARS, Row, Table, as_structure, column_key, too_large
 from orpo_exp.errors import OrpoError
 
 _SEPARATORS = ",;\t|"
@@ -62,16 +60,10 @@ def delimited_table(file: TextFile, is_column: Callable[[str], bool]) -> Table:
 
 def _cell(text: str) -> Any:
     """A cell stays text, unless it spells out messages, as JSON or as pandas writes them."""
-    if _MESSAGES.match(text):
-        for parse in (json.loads, lambda text: ast.literal_eval(text.replace("}\n {", "}, {"))):
-            try:
-                value = parse(text)
-            except (ValueError, SyntaxError, TypeError, RecursionError):
-                continue
-            first = value[0] if isinstance(value, list) else value
-            if isinstance(first, dict) and first.keys() & {"role", "from"} and len(first) > 1:
-                return value
-    return text
+    value = as_structure(text) if _MESSAGES.match(text) else text
+    first = value[0] if isinstance(value, list) else value
+    is_message = isinstance(first, dict) and first.keys() & {"role", "from"} and len(first) > 1
+    return value if is_message else text
 
 
 def _records(file: TextFile, dialect: _Dialect, strict: bool = True) -> Iterator[Record]:
@@ -148,13 +140,22 @@ def _named_header(
     known = {
         (separator, line): len({column_key(cell) for cell in cells if is_column(cell)})
         for separator, head in heads.items()
-        for line, cells in head
+        for place, (line, cells) in enumerate(head)
+        if not _is_among_data(head, place, is_column)
     }
     best = max(known, key=lambda found: (known[found], -found[1]), default=None)
     if best is None or known[best] == 0:
         return None
     first_line, first_cells = heads[best[0]][0]
     return best if known[best] >= 2 or (best[1] == first_line and len(first_cells) == 1) else None
+
+
+def _is_among_data(head: list[Record], place: int, is_column: Callable[[str], bool]) -> bool:
+    """Answers such as "good" and "bad" are names too, but rows as full as theirs lie above."""
+    cells = head[place][1]
+    above = list(takewhile(lambda row: _filled(row[1]) >= _filled(cells), reversed(head[:place])))
+    unknown = [cell for cell in cells if cell.strip() and not is_column(cell)]
+    return bool(above and unknown) and (len(above) > 1 or not all(map(_could_be_name, unknown)))
 
 
 def _sniff_separator(file: TextFile) -> str:

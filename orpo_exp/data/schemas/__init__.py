@@ -8,12 +8,14 @@ A reader turns a row's cells into a sample, or raises `SkipRow` with the reason.
 import secrets
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from orpo_exp.data.rows import Cells, Sample, Table, TokenSample, as_text, column_key
+from orpo_exp.config.settings import DataSettings
+from orpo_exp.data.rows import Cells, Row, Sample, Table, TokenSample, as_text, column_key
 from orpo_exp.data.schemas import (
     alpaca,
     compared,
@@ -23,22 +25,32 @@ from orpo_exp.data.schemas import (
     openai,
     pairs,
     plain_text,
+    ranked,
     sharegpt,
     token_ids,
 )
-from orpo_exp.data.schemas._columns import Columns, Context, Reader
+from orpo_exp.data.schemas._advice import unrecognised
+from orpo_exp.data.schemas._columns import Columns, Context, MissingColumn, Reader
 from orpo_exp.data.schemas._names import KNOWN_COLUMNS
+from orpo_exp.data.tools import read_tools
 from orpo_exp.data.turns import make_sample
 from orpo_exp.errors import OrpoError, SkipRow
 from orpo_exp.registry import source_file, user_code
 from orpo_exp.storage.paths import digest_files
 
-__all__ = ["Context", "is_column", "recognise", "register_schema", "users_schemas_fingerprint"]
+__all__ = [
+    "Context",
+    "MissingColumn",
+    "is_column",
+    "recognise",
+    "register_schema",
+    "users_schemas_fingerprint",
+]
 
 Recogniser = Callable[[Columns], Callable[[Cells], Any] | None]
 
 _SAMPLE_ROWS = 500
-_PARTS = ("prompt", "chosen", "rejected", "system")
+_PARTS = ("prompt", "chosen", "rejected", "system", "tools")
 _SCHEMAS: dict[str, Recogniser] = {}
 
 
@@ -62,15 +74,36 @@ def recognise(table: Table, context: Context) -> tuple[str, Reader] | None:
             f"{table.name}, {sample[0].place}: {sample[0].problem or 'the row has no fields'}. "
             "Give each row a prompt, a chosen and a rejected answer."
         )
+    context.can_read = _can_read
+    return _match(table.name, sample, context)
+
+
+def _match(table: str, sample: list[Row], context: Context) -> tuple[str, Reader]:
     for name, attempt in reversed(_SCHEMAS.items()):
-        columns = Columns(table.name, sample, context)
+        columns = Columns(table, sample, context)
         with user_code(f"The schema '{name}'", when=_is_users(attempt)):
             reader = attempt(columns)
         if reader is not None and columns.obeys_overrides():
             if _is_users(attempt):
                 reader = partial(_read_as_pair, name, reader, context)
             return columns.describe(name), reader
-    raise columns.unrecognised()
+    raise unrecognised(Columns(table, sample, context))
+
+
+def _can_read(sample: list[Row], settings: DataSettings, needs_pairs: bool) -> bool:
+    """Whether at least half of the rows would give an answer, and two that differ."""
+    try:
+        context = Context([Table("", lambda: iter(sample))], settings, needs_pairs)
+        _, read = _match("", sample, context)
+    except OrpoError:
+        return False
+    usable = 0
+    for row in sample:
+        with suppress(SkipRow):
+            found = read(row.cells)
+            is_sound = found.chosen and found.rejected not in ("", found.chosen)
+            usable += bool(is_sound or getattr(found, "extras", ()))
+    return 2 * usable >= len(sample)
 
 
 def _read_as_pair(name: str, read: Any, context: Context, cells: Cells) -> Sample | TokenSample:
@@ -81,13 +114,14 @@ def _read_as_pair(name: str, read: Any, context: Context, cells: Cells) -> Sampl
         found = f"the keys {list(row)}" if isinstance(row, Mapping) else f"a {type(row).__name__}"
         raise OrpoError(
             f"The reader of the schema '{name}' returned {found}. Return a dict with "
-            f"{', '.join(_PARTS[:3])} and optionally system, or raise orpo_exp.SkipRow."
+            f"{', '.join(_PARTS[:3])} and optionally system and tools, or raise orpo_exp.SkipRow."
         )
     answers = {side: row[side] for side in ("chosen", "rejected") if side in row}
     if context.needs_pairs and "rejected" not in answers:
         raise SkipRow("rejected is missing")
     system = as_text(row.get("system") or "", "system")
-    return make_sample(row.get("prompt"), answers, system, context.keep_strings)
+    sample = make_sample(row.get("prompt"), answers, system, context.keep_strings)
+    return sample._replace(tools=read_tools(row.get("tools")))
 
 
 def _is_users(attempt: Recogniser) -> bool:
@@ -116,6 +150,7 @@ register_schema("plain text", plain_text.recognise)
 register_schema("labelled text", labelled.recognise)
 register_schema("prompt and completion", completions.recognise)
 register_schema("two answers, compared", compared.recognise)
+register_schema("a list of answers, ranked", ranked.recognise)
 register_schema("pairs", pairs.recognise)
 register_schema("whole conversations", conversations.recognise)
 register_schema("Alpaca", alpaca.recognise)

@@ -1,29 +1,59 @@
 """What a schema sees of a table: its columns, their first values, and the user's overrides."""
 
-import difflib
+import re
 import shlex
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 from orpo_exp.config.settings import DataSettings
-from orpo_exp.data.rows import Cells, Row, Sample, Table, TokenSample, as_text, column_key
+from orpo_exp.data.rows import (
+    Cells,
+    Row,
+    Sample,
+    Table,
+    TokenSample,
+    as_structure,
+    as_text,
+    column_key,
+)
+from orpo_exp.data.turns import is_messages
 from orpo_exp.errors import OrpoError, SkipRow, did_you_mean
 
 Reader = Callable[[Cells], Sample | TokenSample]
 
 
+class MissingColumn(OrpoError):
+    """`data.columns` names one that this table lacks."""
+
+
+def field_at(value: Any, path: Iterable[str], default: Any = None) -> Any:
+    """Follows names and list indices into a cell."""
+    for step in path:
+        value = as_structure(value)
+        if isinstance(value, list) and re.fullmatch(r"-?\d+", step):
+            value = value[int(step)] if -len(value) <= int(step) < len(value) else default
+        elif isinstance(value, Mapping):
+            value = Column(step, column_key(step)).get(value, default)
+        else:
+            return default
+    return value
+
+
 class Column(NamedTuple):
     name: str  # As typed.
     key: str
+    is_path: bool = False  # Such as `info.post`.
 
     def get(self, cells: Cells, default: Any = None) -> Any:
         """The cell, however this row spells the column's name."""
+        if self.is_path:
+            return field_at(cells, self.name.split("."), default)
         if self.name in cells:
             return cells[self.name]
         return next(
-            (value for name, value in cells.items() if column_key(name) == self.key), default
+            (value for name, value in cells.items() if column_key(str(name)) == self.key), default
         )
 
     def require(self, cells: Cells) -> Any:
@@ -46,6 +76,8 @@ class Context:
     tables: list[Table]
     settings: DataSettings
     needs_pairs: bool
+    # Whether some sample rows can be read under other settings. None while that is being tried.
+    can_read: Callable[[list[Row], DataSettings, bool], bool] | None = None
     _distinct: dict[str, list[str]] = field(default_factory=dict)
 
     @property
@@ -81,11 +113,14 @@ class Columns:
         self.by_key: dict[str, Column] = {}
         for name in dict.fromkeys(name for row in sample for name in row.cells):
             self.by_key.setdefault(column_key(name), Column(name, column_key(name)))
-        self.overrides = {
-            role: self._named(role, name)
-            for role, name in asdict(context.settings.columns).items()
-            if name is not None
+        named = {
+            k: name for k, name in asdict(context.settings.columns).items() if name is not None
         }
+        # These lie inside a list's items, unless there is such a column.
+        self.fields: dict[str, str] = {
+            role: named.pop(role) for role in ("answer", "score", "rank") if role in named
+        }
+        self.overrides = {role: self._named(role, name) for role, name in named.items()}
 
     def find(self, role: str, *tiers: Iterable[str]) -> Column | None:
         """Take a column for `role`: the user's, else one of that name, else by the first tier of
@@ -107,7 +142,7 @@ class Columns:
         return column
 
     def free(self) -> list[Column]:
-        used = {column.key for column in (*self.taken.values(), *self.overrides.values())}
+        used = {_root(column) for column in (*self.taken.values(), *self.overrides.values())}
         return [column for key, column in self.by_key.items() if key not in used]
 
     def values(self, column: Column) -> list[Any]:
@@ -122,60 +157,71 @@ class Columns:
         values = self.values(column)
         return 2 * sum(map(test, values)) >= max(len(values), 1)
 
+    def is_prose(self, column: Column) -> bool:
+        texts = self.texts(column)
+        has_words = 2 * sum(len(text.split()) > 1 or not text.isascii() for text in texts) > len(
+            texts
+        )
+        return has_words and not self.repeats(column)
+
+    def repeats(self, column: Column) -> bool:
+        """A few short values, again and again."""
+        texts = self.texts(column)
+        different = set(texts)
+        is_short = all(len(text.split()) <= 4 for text in different)
+        return is_short and 2 <= len(different) <= len(texts) * 0.6
+
+    def is_numeric(self, column: Column) -> bool:
+        return all(re.fullmatch(r"[-+\d.,e]+", str(value)) for value in self.values(column)[:20])
+
+    def could_be_answers(self, column: Column) -> bool:
+        return self.is_prose(column) or self.mostly(column, is_messages)
+
+    def nested(self) -> list[Column]:
+        """The fields of the columns that hold dicts."""
+        return [
+            Column(name, column_key(name), True)
+            for column in self.by_key.values()
+            for name in dict.fromkeys(
+                f"{column.name}.{key}"
+                for value in map(as_structure, self.values(column))
+                if isinstance(value, Mapping)
+                for key in value
+            )
+        ]
+
     def obeys_overrides(self) -> bool:
-        return self.overrides.keys() <= self.taken.keys()
+        return {*self.overrides, *self.fields} <= self.taken.keys()
 
     def describe(self, schema: str) -> str:
-        keys = list(self.by_key)
+        places = {key: place for place, key in enumerate(self.by_key)}
         roles = ", ".join(
             role if column.name == role else f"{role} = {column.name}"
-            for role, column in sorted(self.taken.items(), key=lambda item: keys.index(item[1].key))
+            for role, column in sorted(
+                self.taken.items(), key=lambda item: places.get(_root(item[1]), 0)
+            )
         )
         unused = [column.name for column in self.free() if self.values(column)]
         return f"{schema} (columns: {roles}" + (
             f"; not used: {', '.join(unused)})" if unused else ")"
         )
 
-    def error(self, cause: str, remedy: str) -> OrpoError:
+    def error(self, cause: str, remedy: str, kind: type[OrpoError] = OrpoError) -> OrpoError:
         names = ", ".join(repr(column.name[:60]) for column in list(self.by_key.values())[:40])
-        return OrpoError(f"{self.table}: {cause}. Its columns are: {names}.\n{remedy}")
-
-    def suggest(self, *roles: str) -> str:
-        """Overrides to type: for each role the most similar column, or else the next of text."""
-        names = [column.name for column in self.by_key.values() if not self._is_numeric(column)]
-        guesses = {role: self.overrides[role].name for role in roles if role in self.overrides}
-        for cutoff in (0.9, 0.6, 0.0):
-            for role in roles:
-                left = {name.lower(): name for name in names if name not in guesses.values()}
-                close = difflib.get_close_matches(role, left, 1, cutoff) if cutoff else list(left)
-                if role not in guesses and close:
-                    guesses[role] = left[close[0]]
-        return " ".join(override(role, guesses.get(role, "COLUMN")) for role in roles)
-
-    def suggest_free(self, role: str) -> str:
-        """An override to type for one role, from the columns that have none yet."""
-        names = [column.name for column in self.free() if not self._is_numeric(column)]
-        close = difflib.get_close_matches(role, names, 1, cutoff=0)
-        return override(role, close[0] if close else "COLUMN")
-
-    def unrecognised(self) -> OrpoError:
-        return self.error(
-            "can't tell which columns to train on",
-            "Name them. For example, by what the file holds:\n"
-            f"  pairs:          {self.suggest('prompt', 'chosen', 'rejected')}\n"
-            f"  labelled text:  {self.suggest('text', 'label')}\n"
-            f"  plain text:     loss=sft {self.suggest('text')}",
-        )
-
-    def _is_numeric(self, column: Column) -> bool:
-        values = self.values(column)
-        return all(str(value).replace(".", "").lstrip("-").isdigit() for value in values[:20])
+        return kind(f"{self.table}: {cause}. Its columns are: {names}.\n{remedy}")
 
     def _named(self, role: str, name: str) -> Column:
         if any(name in row.cells for row in self.sample):
             return Column(name, column_key(name))
+        path = Column(name, column_key(name), True)
+        if "." in name and any(path.get(row.cells) is not None for row in self.sample):
+            return path
         if column_key(name) not in self.by_key:
-            names = [column.name for column in self.by_key.values()]
+            names = [column.name for column in (*self.by_key.values(), *self.nested())]
             remedy = f"Set data.columns.{role} to one of them.{did_you_mean(name, names)}"
-            raise self.error(f"there is no column '{name}'", remedy)
+            raise self.error(f"there is no column '{name}'", remedy, MissingColumn)
         return self.by_key[column_key(name)]
+
+
+def _root(column: Column) -> str:
+    return column_key(column.name.partition(".")[0]) if column.is_path else column.key

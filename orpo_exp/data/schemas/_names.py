@@ -24,13 +24,29 @@ COMPLETION = ["completion", "response", "answer", "output", "target", "assistant
 TEXT = ["sentence", "content", "document", "review", "body", "tweet", "comment", "message"]
 LABEL = ["labels", "class", "category", "sentiment", "intent", "topic", "tag"]
 WINNER = ["preference", "preferred", "choice", "better", "betterresponseid", "best", "chosen"]
+WINNER += ["overallpreference", "preferencestrength"]
+VERDICT = ["label", "labels", "ktotag", "desirable", "isgood", "thumbsup"]  # Of a lone answer.
+
+# A list of answers, the text in each, and what orders them. Earlier names win.
+ANSWERS = [
+    "responses",
+    "completions",
+    "generations",
+    "candidates",
+    "outputs",
+    "summaries",
+    "replies",
+]
+ANSWER = [*_NOUNS, "content", "generation", "message", "messages", "value"]
+RANK = ["rank", "ranks"]
+SCORE = ["overallscore", "score", "scores", "rating", "ratings", "reward", "rewards", "pmscore"]
 
 # The two sides of a comparison, such as response_a and response_b.
 SIDE_STEMS = (*_NOUNS, "option", "candidate")
 SIDE_MARKS = (("a", "b"), ("0", "1"), ("1", "2"))
 
 KNOWN_COLUMNS = frozenset(
-    ["prompt", "system", "label", "winner", "conversations", "promptids", "chosenids"]
-    + [*PROMPT, *VAGUE_PROMPT, *SYSTEM, *CHOSEN, *REJECTED, *COMPLETION, *TEXT, *LABEL]
+    ["prompt", "system", "label", "winner", "conversations", "answers", "promptids", "chosenids"]
+    + [*PROMPT, *VAGUE_PROMPT, *SYSTEM, *CHOSEN, *REJECTED, *COMPLETION, *TEXT, *LABEL, *ANSWERS]
     + [stem + mark for stem in SIDE_STEMS for mark in "ab012"]
 )

@@ -1,11 +1,14 @@
 """The parts of a reader that the schemas of prompts and answers share."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
-from orpo_exp.data.rows import Cells, Sample, as_text
+from orpo_exp.data.rows import Cells, Sample, as_structure, as_text, with_numbers
 from orpo_exp.data.schemas import _names
-from orpo_exp.data.schemas._columns import Column, Columns, Reader
+from orpo_exp.data.schemas._advice import for_role
+from orpo_exp.data.schemas._columns import Column, Columns, Reader, field_at
+from orpo_exp.data.tools import read_tools
 from orpo_exp.data.turns import is_messages, make_sample, read_messages, turn
 from orpo_exp.errors import SkipRow
 
@@ -49,9 +52,23 @@ def _earlier_turns(history: Any) -> list[Any]:
 
 
 def find_answers(columns: Columns) -> tuple[Column, Column] | None:
-    rejected = columns.find("rejected", _names.REJECTED)
-    chosen = rejected and columns.find("chosen", _names.CHOSEN, _names.COMPLETION)
+    twins = _twins(columns)
+    rejected = columns.find("rejected", _names.REJECTED, twins)
+    twin = [twins[rejected.key]] if rejected and rejected.key in twins else []
+    chosen = rejected and columns.find("chosen", _names.CHOSEN, twin, _names.COMPLETION)
     return (chosen, rejected) if chosen and rejected else None
+
+
+def _twins(columns: Columns) -> dict[str, str]:
+    """From each `rejected_X` that holds answers, to its `chosen_X`. Not scores or models' names."""
+    twins = {key: key.replace("rejected", "chosen") for key in columns.by_key if "rejected" in key}
+    found = {
+        key: twin
+        for key, twin in twins.items()
+        if twin in columns.by_key and not columns.is_numeric(columns.by_key[key])
+        if not re.search("model|source|reason|rational|critique|name|label|id$", key)
+    }
+    return {k: v for k, v in found.items() if columns.could_be_answers(columns.by_key[k])} or found
 
 
 def answers_in(*answers: Column) -> Answers:
@@ -60,7 +77,15 @@ def answers_in(*answers: Column) -> Answers:
 
 def reader(columns: Columns, prompt: Prompt | None, answers: Answers) -> Reader:
     system = columns.find("system", _names.SYSTEM)
-    keep_strings = columns.context.keep_strings
+    tools, arguments = columns.find("tools", ["functions"]), columns.find("chat_template_kwargs")
+    if (
+        tools
+        and "tools" not in columns.overrides
+        and not any(map(_defines_tools, columns.values(tools)))
+    ):
+        tools = columns.taken.pop("tools") and None  # A hammer and a saw.
+    keep_strings, asked_in = columns.context.keep_strings, columns.taken.get("prompt")
+    has_turn_lists = asked_in is not None and columns.mostly(asked_in, _is_turn_list)
 
     def read(cells: Cells) -> Sample:
         found = answers(cells)
@@ -70,11 +95,42 @@ def reader(columns: Columns, prompt: Prompt | None, answers: Answers) -> Reader:
             if not all(isinstance(answer, list) and len(answer) > 1 for answer in found.values()):
                 raise
             asked = None  # Whole conversations bring their own.
-        return make_sample(
-            asked, found, system.text_or_empty(cells) if system else "", keep_strings
+        if has_turn_lists and all(map(_is_turn_list, (asked, *found.values()))):
+            asked, found = None, {name: _interleave(asked, x, name) for name, x in found.items()}
+        told = system.text_or_empty(cells) if system else ""
+        defined = (
+            tools.get(cells)
+            if tools
+            else field_at(asked, ["tools"])
+            if isinstance(asked, dict)
+            else None
         )
+        own = with_numbers(as_structure(arguments.get(cells))) if arguments else None
+        own = {k: v for k, v in own.items() if v is not None} if isinstance(own, dict) else None
+        sample = make_sample(asked, found, told, keep_strings)
+        return sample._replace(tools=read_tools(defined), template_args=own)
 
     return read
+
+
+def _defines_tools(value: Any) -> bool:
+    return "{" in str(value)
+
+
+def _is_turn_list(value: Any) -> bool:
+    """One speaker's turns, as the Chatbot Arena's files have them."""
+    texts = as_structure(value)
+    return isinstance(texts, list) and bool(texts) and all(isinstance(t, str | None) for t in texts)
+
+
+def _interleave(questions: Any, answers: Any, name: str) -> list[Any]:
+    questions, answers = as_structure(questions), as_structure(answers)
+    if None in answers or len(answers) != len(questions):
+        raise SkipRow(f"{name} has no answer to one of the prompt's turns")
+    exchanges = zip(questions, answers, strict=True)
+    return [
+        turn(*said) for both in exchanges for said in zip(("user", "assistant"), both, strict=True)
+    ]
 
 
 def pair_reader(columns: Columns) -> Reader | None:
@@ -84,9 +140,11 @@ def pair_reader(columns: Columns) -> Reader | None:
     return reader(columns, prompt, answers_in(*answers)) if answers and prompt else None
 
 
-def require_sft(columns: Columns, what: str, other_remedy: str) -> None:
+def require_sft(columns: Columns, what: str, missing_role: str | None = None) -> None:
     if columns.context.needs_pairs and columns.obeys_overrides():
+        other = missing_role and for_role(columns, missing_role)
         raise columns.error(
             f"it holds {what}, but this loss needs a chosen and a rejected answer",
-            f"To train on it as it is, add loss=sft. {other_remedy}".strip(),
+            "To train on it as it is, add loss=sft."
+            + (f" If this is the {missing_role} column, add {other}" if other else ""),
         )

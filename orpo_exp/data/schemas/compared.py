@@ -3,16 +3,19 @@
 import math
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from orpo_exp.data.rows import Cells, as_text, column_key
 from orpo_exp.data.schemas import _names
+from orpo_exp.data.schemas._advice import needs_prompt, tried
 from orpo_exp.data.schemas._columns import Column, Columns, Reader
 from orpo_exp.data.schemas._prompts import answers_in, find_prompt, reader
 from orpo_exp.data.turns import is_conversation
-from orpo_exp.errors import SkipRow
+from orpo_exp.errors import OrpoError, SkipRow
 
 _TIE = re.compile(r"tie|draw|equal|both|neither|none|same")
+_SIGNS = ("negative", "positive")
 _SCORE_WORDS = ("score", "rating", "reward", "grade", "overallscore", "winnermodel", "winner")
 
 Sides = tuple[Column, Column]
@@ -21,23 +24,25 @@ Judge = Callable[[Cells], bool]  # Whether the first answer won.
 
 
 def recognise(columns: Columns) -> Reader | None:
-    found = _find_sides(columns)
+    found, is_guess = _find_sides(columns), False
+    if found is None and not columns.overrides.keys() & {"text", "label", "chosen"}:
+        found, is_guess = _find_other_sides(columns), True
     if found is None:
         return None
     sides, marks = found
-    named_scores = "score_a" in columns.overrides or "score_b" in columns.overrides
-    first_wins = None if named_scores else _by_winner(columns, sides, marks)
-    first_wins = first_wins or _by_scores(columns, sides, marks)
+    first_wins = _find_judge(columns, sides, marks)
+    if first_wins is None and is_guess and "winner" not in columns.overrides:
+        return None
     if first_wins is None:
         raise columns.error(
             f"no column says whether {sides[0].name} or {sides[1].name} is better",
-            "Add data.columns.winner=COLUMN, or data.columns.score_a=COLUMN "
-            "data.columns.score_b=COLUMN. If one side always wins, name it as "
+            "Name the column with data.columns.winner, or a score for each answer with "
+            "data.columns.score_a and .score_b. If one side always wins, name it as "
             "data.columns.chosen and the other as data.columns.rejected.",
         )
     prompt = find_prompt(columns)
     if prompt is None and not columns.mostly(sides[0], is_conversation):
-        raise columns.error("no column is the prompt", f"Add {columns.suggest_free('prompt')}.")
+        raise needs_prompt(columns)
 
     def answers(cells: Cells) -> dict[str, Any]:
         return answers_in(*(sides if first_wins(cells) else sides[::-1]))(cells)
@@ -60,6 +65,34 @@ def _find_sides(columns: Columns) -> tuple[Sides, Marks] | None:
     return ((first, second), (first.key[-1], second.key[-1])) if first and second else None
 
 
+def _find_other_sides(columns: Columns) -> tuple[Sides, Marks] | None:
+    """Two columns of answers under any name, such as `human_ref_A` and `human_ref_B`."""
+    keys = {column.key: column for column in columns.free()}
+    found = [
+        ((column, keys[key[:-1] + marks[1]]), marks)
+        for key, column in keys.items()
+        for marks in _names.SIDE_MARKS
+        if key[-1] == marks[0] and key[:-1] + marks[1] in keys and columns.could_be_answers(column)
+    ]
+    if len(found) != 1:
+        return None
+    for role, side in zip(("response_a", "response_b"), found[0][0], strict=True):
+        columns.take(role, side)
+    return found[0]
+
+
+def _find_judge(columns: Columns, sides: Sides, marks: Marks) -> Judge | None:
+    if columns.overrides.keys() & {"score_a", "score_b"}:
+        return _by_scores(columns, sides, marks)
+    try:
+        return _by_winner(columns, sides, marks) or _by_scores(columns, sides, marks)
+    except OrpoError:  # The winner could be read either way, but scores can't.
+        if "winner" in columns.overrides or not (judge := _by_scores(columns, sides, marks)):
+            raise
+        del columns.taken["winner"]
+        return judge
+
+
 def _verdict(value: Any) -> str:
     text = as_text(value, "the winner").strip()
     if re.fullmatch(r"-?\d+([.,]\d+)?", text):
@@ -72,6 +105,8 @@ def _by_winner(columns: Columns, sides: Sides, marks: Marks) -> Judge | None:
     if winner is None:
         return None
     stated = columns.context.settings.winner_values
+    if set(stated) == set(_SIGNS):
+        return partial(_by_sign, winner, stated[0] == "negative")
     meanings = {_verdict(value): place == 0 for place, value in enumerate(stated)}
     if not stated:
         seen = {_verdict(text) for text in columns.context.distinct(winner)}
@@ -81,8 +116,7 @@ def _by_winner(columns: Columns, sides: Sides, marks: Marks) -> Judge | None:
             listed = ", ".join(sorted(seen)[:8])
             raise columns.error(
                 f"the column {winner.name} holds {listed}, which could be read either way",
-                f"Add 'data.winner_values=[X,Y]', where X means that {sides[0].name} won and Y "
-                f"that {sides[1].name} did. Any other value is then a tie.",
+                _winner_advice(columns, winner, sides, seen),
             )
 
     def first_wins(cells: Cells) -> bool:
@@ -100,6 +134,24 @@ def _by_winner(columns: Columns, sides: Sides, marks: Marks) -> Judge | None:
         raise SkipRow(f"{winner.name} is '{str(value)[:40]}', which names neither answer")
 
     return first_wins
+
+
+def _winner_advice(columns: Columns, winner: Column, sides: Sides, seen: set[str]) -> str:
+    is_signed = any(value.startswith("-") for value in seen) and len(seen) > 2
+    values = _SIGNS if is_signed else tuple(sorted(seen))
+    if len(values) == 2 and (typed := tried(columns, winner=winner.name, winner_values=values)):
+        swap = f"If it means {sides[1].name}, swap the two."
+        return f"If {values[0]} means that {sides[0].name} won, add {typed}\n{swap}"
+    return (
+        f"Set data.winner_values to a list of the value that means that {sides[0].name} won, and "
+        f"the one for {sides[1].name}. Any other value is then a tie."
+    )
+
+
+def _by_sign(winner: Column, first_is_negative: bool, cells: Cells) -> bool:
+    if not (strength := read_score(winner.require(cells), winner.name)):
+        raise SkipRow("the two answers tie")
+    return (strength < 0) == first_is_negative
 
 
 def _meanings(sides: Sides, marks: Marks, seen: set[str]) -> dict[str, bool]:
@@ -128,7 +180,7 @@ def _by_scores(columns: Columns, sides: Sides, marks: Marks) -> Judge | None:
         return None
 
     def first_wins(cells: Cells) -> bool:
-        scores = _score(first, cells), _score(second, cells)
+        scores = [read_score(column.require(cells), column.name) for column in (first, second)]
         if scores[0] == scores[1]:
             raise SkipRow("the two answers tie")
         return scores[0] > scores[1]
@@ -136,16 +188,14 @@ def _by_scores(columns: Columns, sides: Sides, marks: Marks) -> Judge | None:
     return first_wins
 
 
-def _score(column: Column, cells: Cells) -> float:
-    text = as_text(column.require(cells), column.name).strip().replace("\u2212", "-")
+def read_score(value: Any, name: str) -> float:
+    text = as_text(value, name).strip().replace("\u2212", "-")
     if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", text):
-        raise SkipRow(
-            f"{column.name} is '{text}', where the comma could mark thousands or decimals"
-        )
+        raise SkipRow(f"{name} is '{text}', where the comma could mark thousands or decimals")
     try:
         score = float({"true": "1", "false": "0"}.get(text.lower(), text).replace(",", "."))
     except ValueError:
         score = math.nan
     if not math.isfinite(score):
-        raise SkipRow(f"{column.name} is '{text[:40]}', not a finite number")
+        raise SkipRow(f"{name} is '{text[:40]}', not a finite number")
     return score

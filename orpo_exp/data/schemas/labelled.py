@@ -1,10 +1,12 @@
 """Labelled text: the label is the chosen answer, and a seeded wrong label the rejected one."""
 
+import re
 import unicodedata
+from typing import Any
 
 import xxhash
 
-from orpo_exp.data.rows import Cells, Sample, as_text
+from orpo_exp.data.rows import Cells, Sample, as_structure, as_text
 from orpo_exp.data.schemas import _names
 from orpo_exp.data.schemas._columns import Column, Columns, Reader
 from orpo_exp.errors import SkipRow
@@ -13,8 +15,8 @@ _PAIR_COLUMNS = {*_names.CHOSEN, *_names.REJECTED, "role"}
 
 
 def recognise(columns: Columns) -> Reader | None:
-    if "label" not in columns.overrides and columns.by_key.keys() & _PAIR_COLUMNS:
-        return None  # A file of pairs that lacks a column is not labelled text.
+    if "label" not in columns.overrides and has_unread_answers(columns):
+        return None  # It is preferences in a shape that we don't know, or that lack a column.
     label = columns.find("label", _names.LABEL, ["target"])
     spelled_out = columns.by_key.get("labeltext") or columns.by_key.get("labelname")
     if spelled_out and "label" not in columns.overrides:
@@ -23,11 +25,11 @@ def recognise(columns: Columns) -> Reader | None:
     is_meant = "label" in columns.overrides or (label and label.key.startswith("label"))
     if text and not is_meant and not columns.context.needs_pairs:
         return None  # Texts to learn from, with some facts about them.
-    text = text or _only(columns, "text", [c for c in columns.free() if _is_prose(columns, c)])
-    label = label or _only(columns, "label", [c for c in columns.free() if _repeats(columns, c)])
+    text = text or _only(columns, "text", [c for c in columns.free() if columns.is_prose(c)])
+    label = label or _only(columns, "label", [c for c in columns.free() if columns.repeats(c)])
     if text is None or label is None:
         return None
-    if "text" not in columns.overrides and sum(_is_prose(columns, c) for c in columns.free()) > 1:
+    if "text" not in columns.overrides and sum(map(columns.is_prose, columns.free())) > 1:
         return None  # Probably two answers and a verdict, under names that we don't know.
 
     labels = {_meaning(name): name for name in reversed(columns.context.distinct(label))}
@@ -66,15 +68,23 @@ def _only(columns: Columns, role: str, candidates: list[Column]) -> Column | Non
     return columns.take(role, candidates[0]) if len(candidates) == 1 else None
 
 
-def _is_prose(columns: Columns, column: Column) -> bool:
-    texts = columns.texts(column)
-    has_words = 2 * sum(len(text.split()) > 1 or not text.isascii() for text in texts) > len(texts)
-    return has_words and not _repeats(columns, column)
+def has_unread_answers(columns: Columns) -> bool:
+    return any(_holds_answers(columns, column) for column in columns.free())
 
 
-def _repeats(columns: Columns, column: Column) -> bool:
-    """A few short values, again and again."""
-    texts = columns.texts(column)
-    different = set(texts)
-    is_short = all(len(text.split()) <= 4 for text in different)
-    return is_short and 2 <= len(different) <= len(texts) * 0.6
+def _holds_answers(columns: Columns, column: Column) -> bool:
+    if column.key in _PAIR_COLUMNS or re.search("chosen|rejected", column.key):
+        return True
+    if re.search("response|answer|completion|generation|reply", column.key):
+        return columns.could_be_answers(column) and sum(map(columns.is_prose, columns.free())) > 1
+    return columns.mostly(column, lambda value: _count_sentences(as_structure(value), 0) > 1)
+
+
+def _count_sentences(value: Any, depth: int) -> int:
+    """Inside lists."""
+    if isinstance(value, list | dict):
+        items = value.values() if isinstance(value, dict) else value
+        return sum(_count_sentences(item, depth + isinstance(value, list)) for item in items)
+    return (
+        bool(depth) and isinstance(value, str) and (len(value.split()) > 3 or value.endswith("."))
+    )

@@ -4,6 +4,7 @@ from orpo_exp.data.rows import Cells, Sample, as_text
 from orpo_exp.data.schemas import _names
 from orpo_exp.data.schemas._columns import Columns, Reader
 from orpo_exp.data.schemas._prompts import require_sft
+from orpo_exp.data.schemas.labelled import has_unread_answers
 from orpo_exp.data.turns import is_conversation, is_transcript, make_sample
 
 
@@ -11,10 +12,9 @@ def recognise(columns: Columns) -> Reader | None:
     if "role" in columns.by_key and "text" not in columns.overrides:
         return None  # The messages of one conversation.
     text = columns.find("text", _names.TEXT)
-    if text is None:
+    if text is None or (columns.context.needs_pairs and has_unread_answers(columns)):
         return None
-    remedy = f"If a column holds a label, add {columns.suggest_free('label')}."
-    require_sft(columns, "plain text", remedy if columns.free() else "")
+    require_sft(columns, "plain text", "label")
 
     def read(cells: Cells) -> Sample:
         value = as_text(text.require(cells), text.name)

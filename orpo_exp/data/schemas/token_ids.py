@@ -44,7 +44,7 @@ def recognise(columns: Columns) -> Reader | None:
     if prompt is None:
         columns.taken.pop("prompt", None)  # It is text, if it is there.
     if rejected is None or not columns.values(rejected):
-        require_sft(columns, "one answer a row", "")
+        require_sft(columns, "one answer a row")
     labels = columns.find("chosen_labels")
     whole = labels is not None or prompt is None or chosen.key.endswith("inputids")
 

@@ -1,0 +1,76 @@
+"""Several sources as one corpus. Each is read and cached on its own."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from orpo_exp.config.settings import ColumnSettings, DataSettings
+from orpo_exp.data.cache import Corpus, CorpusFacts, load_corpus
+from orpo_exp.data.schemas import MissingColumn
+from orpo_exp.data.sources import Source
+from orpo_exp.data.tokenize import Encoder
+from orpo_exp.storage.paths import digest_values
+from orpo_exp.types import Example
+
+
+class Mixture(Corpus):
+    def __init__(self, parts: list[Corpus]) -> None:
+        self._parts, self._starts = parts, np.cumsum([0, *map(len, parts)])
+        self.name = f"[{','.join(part.name for part in parts)}]"
+        self.table_names = [name for part in parts for name in part.table_names]
+        self.fingerprint = digest_values(part.fingerprint for part in parts)
+        self.facts = _joined([part.facts for part in parts])
+        indices, tables, labels = [], 0, list(self.facts.labels)
+        for part in parts:
+            indices.append(index := part.index.copy())
+            index["table"] += tables
+            index["label"] = np.array([*map(labels.index, part.facts.labels), -1])[index["label"]]
+            tables += len(part.table_names)
+        self.index = np.concatenate(indices)
+
+    @property
+    def sources(self) -> list[Corpus]:
+        return self._parts
+
+    def example(self, place: int) -> Example:
+        source = self._starts.searchsorted(place, side="right") - 1
+        return self._parts[source].example(place - self._starts[source])
+
+    def skipped(self) -> Iterator[dict[str, Any]]:
+        for part in self._parts:
+            yield from ({"file": part.table_names[0]} | line for line in part.skipped())
+
+
+def _joined(parts: list[CorpusFacts]) -> CorpusFacts:
+    notes: dict[str, dict[str, int]] = {}
+    for note, found in (item for part in parts for item in part.notes.items()):
+        notes.setdefault(note, found | {"rows": 0})["rows"] += found["rows"]
+    return CorpusFacts(
+        tables=[table for part in parts for table in part.tables],
+        notes=notes,
+        end_ids=sorted({end for part in parts for end in part.end_ids}),
+        labels={name: ids for part in parts for name, ids in part.labels.items()},
+        used_template=any(part.used_template for part in parts),
+        sizes=[],
+    )
+
+
+def load_sources(
+    sources: list[Source], encoder: Encoder, settings: DataSettings, needs_pairs: bool
+) -> Corpus:
+    """`data.columns` applies to the sources that have those columns. At least one must."""
+    loaded, refusals = {}, []
+    for place, source in enumerate(sources):
+        try:
+            loaded[place] = load_corpus(source, encoder, settings, needs_pairs)
+        except MissingColumn as refusal:
+            refusals.append(refusal)
+    if not loaded:
+        raise refusals[0]
+    plain = replace(settings, columns=ColumnSettings(), winner_values=())
+    parts = [
+        loaded.get(n) or load_corpus(s, encoder, plain, needs_pairs) for n, s in enumerate(sources)
+    ]
+    return parts[0] if len(parts) == 1 else Mixture(parts)

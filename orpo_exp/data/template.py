@@ -1,0 +1,113 @@
+"""A chat template, run as transformers runs it at inference."""
+
+import inspect
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from orpo_exp.data.rows import Message
+from orpo_exp.data.turns import REASONING_FIELDS, turn
+from orpo_exp.errors import OrpoError, SkipRow, first_line
+
+TODAY = datetime(2025, 1, 1)  # A template that prints the date must not change the tokens daily.
+QUESTION, ANSWER, REASONING = "PROBE-QUESTION", "PROBE-ANSWER", "PROBE-REASONING"
+_MARKER = re.compile(r"<[|\uff5c][^\s<>]+>|<[^\s<>]+\|>|</?[a-z]+_[a-z_]+>|\[/?[A-Z_]{3,}\]|</?s>")
+
+
+class Template:
+    def __init__(self, tokenizer: Any, text: str, arguments: Mapping[str, Any]) -> None:
+        self.tokenizer, self.text, self.arguments = tokenizer, text, dict(arguments)
+        self._dated = _with_fixed_date(text)
+        taken = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages"}
+        self._reserved = taken - {"documents"}
+        for name in self._reserved & self.arguments.keys():
+            raise OrpoError(f"data.template_args.{name} is not a template's own. Leave it out.")
+        self._wants_parts = False  # Templates for text and images may take no plain string.
+        self._wants_parts = not self._shows(QUESTION, [turn("user", QUESTION)])
+        self._wants_parts &= self._shows(QUESTION, [turn("user", QUESTION)])
+
+    def render(self, messages: list[Message], ask: bool, **arguments: Any) -> str:
+        if reserved := (self._reserved - {"tools"}) & arguments.keys():
+            raise SkipRow(f"chat_template_kwargs sets {min(reserved)}, which is no template's own")
+        try:
+            # transformers renders in Jinja's immutable sandbox.
+            return self.tokenizer.apply_chat_template(
+                list(map(_in_parts, messages)) if self._wants_parts else messages,
+                chat_template=self._dated,
+                add_generation_prompt=ask,
+                tokenize=False,
+                **self.arguments | arguments,
+            )
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise SkipRow(f"the chat template refused it: {first_line(error)}") from error
+
+    @cached_property
+    def reasoning_field(self) -> str | None:
+        """Where it looks for an answer's reasoning, found by trying. "parts" is in the content."""
+        for field in (*REASONING_FIELDS, "parts"):
+            answer = with_reasoning(turn("assistant", ANSWER), field, REASONING)
+            with suppress(SkipRow):
+                text = self.render([turn("user", QUESTION), answer], ask=False)
+                if REASONING in text and f"'{REASONING}'" not in text:  # Not a list's repr.
+                    return field
+        return None
+
+    def markers(self) -> list[str]:
+        """What it prints around plain turns that looks like a token of its own."""
+        turns, text = (
+            [turn("user", QUESTION), turn("assistant", ANSWER), turn("user", QUESTION)],
+            "",
+        )
+        for messages in (turns, [turn("system", QUESTION), *turns]):
+            with suppress(SkipRow):
+                text += self.render(messages, ask=True) + self.render(messages[:-1], ask=False)
+        return list(dict.fromkeys(_MARKER.findall(text)))
+
+    def _shows(self, text: str, messages: list[Message]) -> bool:
+        with suppress(SkipRow):
+            return text in self.render(messages, ask=True)
+        return False
+
+
+def with_reasoning(message: Message, field: str, reasoning: str) -> Message:
+    if field != "parts":
+        return message | {field: reasoning}
+    thought = {"type": "thinking", "thinking": reasoning}
+    return message | {"content": [thought, *_in_parts(message)["content"]]}
+
+
+def _in_parts(message: Message) -> Message:
+    is_text = isinstance(content := message["content"], str)
+    return message | {"content": [{"type": "text", "text": content}]} if is_text else message
+
+
+def _with_fixed_date(template: str) -> str:
+    """The sandbox takes no functions from outside, so a macro stands in for the real clock."""
+    if "strftime_now" not in template:
+        return template
+    codes = [f"%{code}" for code in (*"aAbBcdDeFHIjmMpSTwxXyYzZ", "-d", "-m")]
+    filled = "".join(f" | replace('{code}', '{TODAY.strftime(code)}')" for code in codes)
+    return "{% macro strftime_now(format) %}{{ format" + filled + " }}{% endmacro %}" + template
+
+
+def model_template(tokenizer: Any) -> str | None:
+    template = tokenizer.chat_template
+    return template.get("default") if isinstance(template, dict) else template or None
+
+
+def read_template(choice: str) -> str | None:
+    """The user's own template, if `data.chat_template` names a file."""
+    if choice in ("auto", "none"):
+        return None
+    remedy = "Use auto, none or a Jinja file."
+    try:
+        template = Path(choice).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise OrpoError(f"data.chat_template: {first_line(error)}. {remedy}") from error
+    if not template.strip():
+        raise OrpoError(f"data.chat_template: {choice} is empty. {remedy}")
+    return template

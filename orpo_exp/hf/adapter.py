@@ -1,0 +1,155 @@
+"""PEFT's LoRA adapters, read and written."""
+
+import math
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import load_file
+
+from orpo_exp.errors import OrpoError, first_line
+from orpo_exp.hf.writer import write_file
+from orpo_exp.storage.paths import write_json
+
+ADAPTER_CONFIG, ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
+_PREFIX = "base_model.model."
+_ROWS = ".token_adapter.trainable_tokens_delta"  # Despite the name, these replace their rows.
+_FACTOR = re.compile(r"(.+)\.lora_(embedding_)?A(\.weight)?")
+# Each of these changes what the factors mean.
+_UNSUPPORTED = (
+    "use_dora",
+    "use_qalora",
+    "lora_bias",
+    "layer_replication",
+    "target_parameters",
+    "alora_invocation_tokens",
+    "arrow_config",
+)
+
+Factors = dict[str, tuple[np.ndarray, np.ndarray]]  # By their module: [rank, in] and [out, rank].
+
+
+@dataclass(frozen=True)
+class Adapter:
+    rank: int
+    scale: float  # A module's update is `scale * b @ a`.
+    factors: Factors
+    embeddings: frozenset[str] = frozenset()  # The modules whose factors PEFT names differently.
+    whole: dict[str, np.ndarray] = field(default_factory=dict)  # Tensors that it replaces.
+    rows: dict[str, dict[int, np.ndarray]] = field(default_factory=dict)  # By module and token.
+    saved_modules: tuple[str, ...] = ()  # PEFT's `modules_to_save`, which it unties.
+
+    def then(self, later: "Adapter") -> "Adapter":
+        """One adapter that does what both do. Two updates add up by joining their ranks."""
+        rank = later.rank + max((len(a) for a, _ in self.factors.values()), default=0)
+        factors = {}
+        for module in self.factors | later.factors:
+            own = [
+                (x.factors[module], x.scale / later.scale)
+                for x in (later, self)
+                if module in x.factors
+            ]
+            a = np.concatenate([pair[0] for pair, _ in own])
+            b = np.concatenate([pair[1] * np.float32(scale) for pair, scale in own], axis=1)
+            spare = (0, rank - len(a))
+            factors[module] = (np.pad(a, (spare, (0, 0))), np.pad(b, ((0, 0), spare)))
+        rows = {m: self.rows.get(m, {}) | later.rows.get(m, {}) for m in self.rows | later.rows}
+        return Adapter(
+            rank, later.scale, factors, self.embeddings, self.whole, rows, self.saved_modules
+        )
+
+
+def read_adapter(name: str, path: Path, config: dict[str, Any]) -> Adapter:
+    _refuse_other_kinds(name, config)
+    try:
+        stored = load_file(path / ADAPTER_FILE)
+    except FileNotFoundError:
+        raise OrpoError(
+            f"{name} has no {ADAPTER_FILE}. Pickled weights are never read. If you trust them, "
+            "load the adapter in PEFT and save it again with save_pretrained."
+        ) from None
+    except (SafetensorError, OSError) as error:
+        raise OrpoError(
+            f"{path / ADAPTER_FILE} is not whole ({first_line(error)}). Copy it again."
+        ) from error
+    tensors = {key.removeprefix(_PREFIX): x.astype(np.float32) for key, x in stored.items()}
+    factors, embeddings, rows, scale = {}, set(), {}, _scale(config, "", config.get("r", 8))
+    for key in list(tensors):
+        if found := _FACTOR.fullmatch(key):
+            partner = f"{found[1]}.lora_{found[2] or ''}B{found[3] or ''}"
+            if partner not in tensors:
+                raise OrpoError(f"{name} lacks the tensor {partner}. Save the adapter again.")
+            a, b = tensors.pop(key), tensors.pop(partner)
+            factors[found[1]] = (a, b * np.float32(_scale(config, found[1], len(a)) / scale))
+            embeddings |= {found[1]} if found[2] else set()
+        elif key.endswith(_ROWS):
+            module, ids = key.removesuffix(_ROWS), config.get("trainable_token_indices")
+            ids = _for_module(ids, module) if isinstance(ids, dict) else ids
+            rows[module] = dict(zip(ids or (), tensors.pop(key), strict=False))
+    whole = {re.sub(r"\.(token_adapter\.)?base_layer", "", key): x for key, x in tensors.items()}
+    saved = tuple(config.get("modules_to_save") or ())
+    return Adapter(config.get("r", 8), scale, factors, frozenset(embeddings), whole, rows, saved)
+
+
+def _refuse_other_kinds(name: str, config: dict[str, Any]) -> None:
+    found = [key for key in _UNSUPPORTED if config.get(key)]
+    found += ["peft_type"] * (str(config.get("peft_type")).upper() != "LORA")
+    # These starts subtract from the base's weights, which the adapter doesn't hold.
+    found += ["init_lora_weights"] * bool(
+        re.match("pissa|olora|corda|loftq|lora_ga", str(config.get("init_lora_weights")))
+    )
+    if found:
+        raise OrpoError(
+            f"The adapter {name} has {found[0]}={config.get(found[0])}, which is not supported. "
+            "Merge it in PEFT with merge_and_unload, and set model.path to the result."
+        )
+
+
+def _scale(config: dict[str, Any], module: str, rank: int) -> float:
+    alpha = _for_module(config.get("alpha_pattern") or {}, module) or config.get("lora_alpha", 8)
+    return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+
+
+def _for_module(patterns: dict[str, Any], module: str) -> Any:
+    return next(
+        (x for key, x in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", module)), None
+    )
+
+
+def write_adapter(adapter: Adapter, config: dict[str, Any], target: Path) -> None:
+    """`config` has what the tensors don't tell."""
+    tensors: dict[str, np.ndarray] = {}
+    for module, pair in adapter.factors.items():
+        name = "lora_embedding_{}" if module in adapter.embeddings else "lora_{}.weight"
+        tensors |= {
+            f"{module}.{name.format(letter)}": x for letter, x in zip("AB", pair, strict=True)
+        }
+    for module, rows in adapter.rows.items():
+        tensors[module + _ROWS] = np.stack(list(rows.values()))
+    for key, values in adapter.whole.items():
+        module, _, kind = key.rpartition(".")
+        inner = ".base_layer" * (module in adapter.factors) or ".token_adapter.base_layer" * (
+            module in adapter.rows
+        )
+        tensors[f"{module}{inner}.{kind}"] = values
+    shapes = {_PREFIX + name: values.shape for name, values in tensors.items()}
+    write_file(shapes, iter(tensors.values()), "float32", target / ADAPTER_FILE)
+    own: dict[str, Any] = {
+        "peft_type": "LORA",
+        "r": adapter.rank,
+        "lora_alpha": round(adapter.scale * adapter.rank, 9),
+    }
+    own |= {"lora_dropout": 0.0, "bias": "none", "target_modules": _short_names(adapter.factors)}
+    if adapter.saved_modules:
+        own["modules_to_save"] = list(adapter.saved_modules)
+    if adapter.rows:
+        ids = {module.rpartition(".")[2]: list(rows) for module, rows in adapter.rows.items()}
+        own["trainable_token_indices"] = ids
+    write_json(target / ADAPTER_CONFIG, own | config)
+
+
+def _short_names(factors: Factors) -> list[str]:
+    return sorted({re.sub(r"^.*?\.\d+\.", "", module) for module in factors})
