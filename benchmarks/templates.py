@@ -7,14 +7,15 @@ all of the answer. A skip passes only if transformers' own rendering fails, or l
 """
 
 import argparse
-import copy
 import re
 import sys
 from collections import Counter
 from pathlib import Path
 from typing import Any
+from unittest.mock import Mock
 
 from transformers import AutoTokenizer
+from transformers.utils import chat_template_utils
 
 from orpo_exp.data.chat import ChatFormat
 from orpo_exp.data.template import TODAY
@@ -47,6 +48,7 @@ def call(city: str) -> dict[str, Any]:
 
 
 ASK, PLAIN = say("user", "Question one?"), say("assistant", "Answer one.")
+REASONED = PLAIN | {"reasoning_content": "Reason one."}
 RESULT = say("tool", "Result one.", tool_call_id="call12345", name="get_tide")
 # The prompt, the chosen answer, and the tools.
 ROWS: dict[str, tuple[list[Any], Any, Any]] = {
@@ -62,27 +64,23 @@ ROWS: dict[str, tuple[list[Any], Any, Any]] = {
         say("assistant", "<think>\nReason one.\n</think>\n\nAnswer one."),
         None,
     ),
-    "reasoning, in a field": ([ASK], PLAIN | {"reasoning_content": "Reason one."}, None),
+    "reasoning, in a field": ([ASK], REASONED, None),
     "a tool call": ([ASK], call("Brest"), TOOLS),
     "a tool's result": ([ASK, call("Brest"), RESULT], PLAIN, TOOLS),
 }
 
 
 def texts(value: Any) -> list[str]:
-    return re.findall(r"\w+ (?:one|two)|get_tide|Brest", str(value))
+    return re.findall(r"[A-Z][a-z]+ (?:one|two)|get_tide|Brest", str(value))
 
 
 def inference_prompt(tokenizer: Any, prompt: list[Any], tools: Any) -> str | None:
-    """None if transformers can't render all of it. A date is set to ours."""
+    """None if transformers can't render all of it."""
     parts = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in prompt]
     for messages in (prompt, parts):
         try:
             text = tokenizer.apply_chat_template(
-                messages,
-                tools=tools,
-                add_generation_prompt=True,
-                tokenize=False,
-                strftime_now=TODAY.strftime,
+                messages, tools=tools, add_generation_prompt=True, tokenize=False
             )
         except Exception:
             continue
@@ -96,15 +94,15 @@ def verdict(tokenizer: Any, encoder: Encoder, prompt: list[Any], answer: Any, to
     (result,), expected = encoder.encode([sample]), inference_prompt(tokenizer, prompt, tools)
     if isinstance(result, SkipRow):
         if expected is not None:
+            # Tags after a prompt that has closed its reasoning would be text, and no reasoning.
+            answer = REASONED if "<think>" in answer["content"] else answer
             for field in ("reasoning_content", "thinking"):
                 whole = [
                     *prompt,
                     {k.replace("reasoning_content", field): v for k, v in answer.items()},
                 ]
                 try:
-                    text = tokenizer.apply_chat_template(
-                        whole, tools=tools, tokenize=False, strftime_now=TODAY.strftime
-                    )
+                    text = tokenizer.apply_chat_template(whole, tools=tools, tokenize=False)
                 except Exception:
                     continue
                 if text.startswith(expected) and all(
@@ -134,15 +132,14 @@ def main() -> None:
     parser.add_argument("--model", default="distilbert/distilgpt2", help="whose tokenizer to use")
     parser.add_argument("--verbose", action="store_true", help="list every skip")
     args = parser.parse_args()
-    start, counts = AutoTokenizer.from_pretrained(args.model), Counter[tuple[str, str]]()
+    tokenizer, counts = AutoTokenizer.from_pretrained(args.model), Counter[tuple[str, str]]()
     files = sorted(args.folder.glob("*.jinja"))
+    chat_template_utils.datetime = Mock(now=lambda: TODAY)  # As it is in training.
     for file in files:
-        tokenizer = copy.deepcopy(start)
         tokenizer.chat_template = file.read_text(encoding="utf-8")
         try:
-            tokenizer.add_tokens(
-                ChatFormat(tokenizer, "auto").missing_markers(), special_tokens=True
-            )
+            missing = ChatFormat(tokenizer, "auto").missing_markers()
+            tokenizer.add_tokens(missing, special_tokens=True)
             encoder = Encoder(ChatFormat(tokenizer, "auto"), 10**5, len(tokenizer))
         except OrpoError as error:
             print(f"{file.stem}: {error}")

@@ -57,9 +57,13 @@ class Adapter:
             spare = (0, rank - len(a))
             factors[module] = (np.pad(a, (spare, (0, 0))), np.pad(b, ((0, 0), spare)))
         rows = {m: self.rows.get(m, {}) | later.rows.get(m, {}) for m in self.rows | later.rows}
-        return Adapter(
-            rank, later.scale, factors, self.embeddings, self.whole, rows, self.saved_modules
-        )
+        whole = dict(self.whole)
+        for module in [m for m in rows if f"{m}.weight" in whole]:  # PEFT takes one or the other.
+            changed, matrix = rows.pop(module), whole[f"{module}.weight"]
+            matrix = np.pad(matrix, ((0, max(0, max(changed) + 1 - len(matrix))), (0, 0)))
+            matrix[list(changed)] = list(changed.values())
+            whole[f"{module}.weight"] = matrix
+        return Adapter(rank, later.scale, factors, self.embeddings, whole, rows, self.saved_modules)
 
 
 def read_adapter(name: str, path: Path, config: dict[str, Any]) -> Adapter:
@@ -89,7 +93,11 @@ def read_adapter(name: str, path: Path, config: dict[str, Any]) -> Adapter:
             module, ids = key.removesuffix(_ROWS), config.get("trainable_token_indices")
             ids = _for_module(ids, module) if isinstance(ids, dict) else ids
             rows[module] = dict(zip(ids or (), tensors.pop(key), strict=False))
-    whole = {re.sub(r"\.(token_adapter\.)?base_layer", "", key): x for key, x in tensors.items()}
+    whole = {
+        re.sub(r"\.(token_adapter\.)?base_layer", "", key): values
+        for key, values in tensors.items()
+        if not re.search(r"\.(modules_to_save|original_module)\.", key)  # PEFT stores them thrice.
+    }
     saved = tuple(config.get("modules_to_save") or ())
     return Adapter(config.get("r", 8), scale, factors, frozenset(embeddings), whole, rows, saved)
 
@@ -131,9 +139,7 @@ def write_adapter(adapter: Adapter, config: dict[str, Any], target: Path) -> Non
         tensors[module + _ROWS] = np.stack(list(rows.values()))
     for key, values in adapter.whole.items():
         module, _, kind = key.rpartition(".")
-        inner = ".base_layer" * (module in adapter.factors) or ".token_adapter.base_layer" * (
-            module in adapter.rows
-        )
+        inner = ".base_layer" * (module in adapter.factors)
         tensors[f"{module}{inner}.{kind}"] = values
     shapes = {_PREFIX + name: values.shape for name, values in tensors.items()}
     write_file(shapes, iter(tensors.values()), "float32", target / ADAPTER_FILE)

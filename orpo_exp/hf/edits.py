@@ -25,8 +25,8 @@ class Edited:
         return list(self.shape)
 
     def __getitem__(self, index: Any) -> np.ndarray:
-        first: slice
-        first, *columns = index if isinstance(index, tuple) else (index,)
+        cuts: tuple[slice, ...] = index if isinstance(index, tuple) else (index,)
+        first, columns = cuts[0], cuts[1:]
         wanted, held = range(self.shape[0])[first], _shape(self.stored)[0]
         sizes = [
             len(range(n)[cut])

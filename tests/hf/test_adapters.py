@@ -90,6 +90,21 @@ def test_the_new_adapter_holds_the_old_one_too(rank, pairs, tmp_path):
         np.testing.assert_array_equal(value, trained[name])
 
 
+def test_saved_modules_replace_their_tensors_and_untie_the_head(tmp_path):
+    adapter = write_adapter(tmp_path, "llama", modules_to_save=["embed_tokens", "lm_head"])
+    file, names = adapter / "adapter_model.safetensors", ("model.embed_tokens", "lm_head")
+    grown = tiny.random_weights(dict.fromkeys(names, (tiny.VOCAB + 2, 32)))
+    stored = {
+        f"base_model.model.{name}{infix}.weight": grown[name] * (infix != ".original_module")
+        for name in names
+        for infix in ("", ".modules_to_save", ".original_module")
+    }
+    save_file(load_file(file) | stored, file)
+    params, _ = load_model(adapter)[2]
+    for ours, theirs in zip(("tokens", "head"), names, strict=True):
+        np.testing.assert_array_equal(params[ours]["weight"], grown[theirs])
+
+
 def test_what_cant_be_loaded_is_named(pairs, tmp_path):
     with pytest.raises(OrpoError, match="use_dora"):
         find_model(str(write_adapter(tmp_path / "a", "llama", use_dora=True)))
