@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -189,7 +190,7 @@ def _by_scores(columns: Columns, sides: Sides, marks: Marks) -> Judge | None:
 
 
 def read_score(value: Any, name: str) -> float:
-    text = as_text(value, name).strip().replace("\u2212", "-")
+    text = unicodedata.normalize("NFKC", as_text(value, name)).strip().replace("\u2212", "-")
     if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", text):
         raise SkipRow(f"{name} is '{text}', where the comma could mark thousands or decimals")
     try:
