@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
+from orpo_exp.console import warn
 from orpo_exp.kernels.mask import Adjust, Mask, SoftCap
 from orpo_exp.kernels.matmul import matmul
 from orpo_exp.kernels.tiled import tiled_attention
@@ -21,6 +22,10 @@ def has_fused_kernel(device: Any) -> bool:
     try:
         import_module("orpo_exp.kernels.triton")
     except ImportError:
+        warn(
+            f"JAX {jax.__version__} can't run our attention kernel for GPUs, so a slower one is "
+            "used. To get it back: pip install 'jax[cuda12]<0.12.2'"
+        )
         return False
     return device.device_kind.startswith("NVIDIA") and capability.isdigit() and int(capability) >= 8
 

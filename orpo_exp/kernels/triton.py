@@ -11,10 +11,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.experimental.pallas.triton as pallas_triton
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as pallas_triton
 
 from orpo_exp.kernels.mask import Mask
 from orpo_exp.kernels.tiled import ATTENTION_RESULT, HIDDEN

@@ -74,4 +74,6 @@ def _made_up_scores(is_pair: np.ndarray, has_reference: bool) -> Scores:
     drawn = random.uniform(0.5, 3, (len(kept), 3, 2)).astype(np.float32).swapaxes(0, 1) * kept
     logps, start, lengths = -drawn[0], -drawn[1], np.round(4 * drawn[2])
     nll_sum, reference = -logps[:, 0] @ lengths[:, 0], start * lengths if has_reference else None
-    return Scores(logps[:, 0], logps[:, 1], is_pair, nll_sum, kept.sum(), lengths, reference)
+    return Scores(
+        logps[:, 0], logps[:, 1], is_pair, nll_sum, np.asarray(kept.sum()), lengths, reference
+    )
