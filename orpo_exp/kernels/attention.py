@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from orpo_exp.console import warn
 from orpo_exp.kernels.mask import Adjust, Mask, SoftCap
 from orpo_exp.kernels.matmul import matmul
 from orpo_exp.kernels.tiled import tiled_attention
@@ -19,14 +18,6 @@ def has_fused_kernel(device: Any) -> bool:
     if device.platform != "gpu":
         return device.platform == "tpu"
     capability = str(getattr(device, "compute_capability", "8.0")).partition(".")[0]
-    try:
-        import_module("orpo_exp.kernels.triton")
-    except ImportError:
-        warn(
-            f"JAX {jax.__version__} can't run our attention kernel for GPUs, so a slower one is "
-            "used. To get it back: pip install 'jax[cuda12]<0.12.2'"
-        )
-        return False
     return device.device_kind.startswith("NVIDIA") and capability.isdigit() and int(capability) >= 8
 
 
@@ -76,7 +67,7 @@ def attention(
     ) -> jax.Array:
         if kernel == "tiled":
             return tiled_attention(query, key, value, mask, table, adjust)
-        # Pallas is slow to import, and its Triton backend may be missing from a later JAX.
+        # Pallas is slow to import.
         run = getattr(import_module(f"orpo_exp.kernels.{kernel}"), f"{kernel}_attention")
         return run(query, key, value, mask, adjust.limit if isinstance(adjust, SoftCap) else None)
 

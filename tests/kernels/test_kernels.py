@@ -1,7 +1,6 @@
 """The tiled operations against their plain definitions, values and gradients."""
 
 from functools import partial
-from importlib import import_module
 
 import jax
 import jax.numpy as jnp
@@ -12,15 +11,10 @@ from orpo_exp.kernels import logprobs, tiled
 from orpo_exp.kernels.attention import plain_attention
 from orpo_exp.kernels.mask import Buckets, Mask, SoftCap, causal_mask
 from orpo_exp.kernels.splash import splash_attention
+from orpo_exp.kernels.triton import triton_attention
 from orpo_exp.training.packed.pack import pack
 from orpo_exp.training.packed.row_plan import Microbatch, Shape
 from orpo_exp.types import Example
-
-
-@pytest.fixture
-def triton_attention():
-    pytest.importorskip("jax.experimental.pallas.triton", reason="needs the cuda extra's JAX")
-    return import_module("orpo_exp.kernels.triton").triton_attention
 
 
 def assert_same_value_and_gradients(ours, plain, *inputs):
@@ -83,7 +77,7 @@ def test_splash_attention_in_interpret_mode(window, cap, num_kv_heads):
 @pytest.mark.parametrize(
     ("window", "cap", "heads", "size"), [(None, None, (6, 2), 24), (40, 2.0, (3, 1), 128)]
 )
-def test_triton_attention_in_interpret_mode(window, cap, heads, size, triton_attention):
+def test_triton_attention_in_interpret_mode(window, cap, heads, size):
     mask = packed_mask(360, 48, window)
     assert 0.1 < mask.blocks(64).mean() < 0.4
     ours = partial(triton_attention, mask=mask, soft_cap=cap, interpret=True)
@@ -91,7 +85,7 @@ def test_triton_attention_in_interpret_mode(window, cap, heads, size, triton_att
     assert_same_value_and_gradients(ours, plain(mask, cap and SoftCap(cap)), *inputs)
 
 
-def test_triton_attention_reads_a_cache_with_one_query(triton_attention):
+def test_triton_attention_reads_a_cache_with_one_query():
     slots = np.tile(np.arange(90), (2, 1))
     mask = Mask(slots - 70, (slots >= [[0], [66]]).astype(int), slots[:, 70:71], slots)
     ours = partial(triton_attention, mask=mask, interpret=True)
