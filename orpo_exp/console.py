@@ -1,11 +1,50 @@
 """What a run prints. Messages go around any progress bar that is on screen."""
 
+import os
+import re
 import sys
 from typing import Any
 
 from tqdm import tqdm
 
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _quiet = False
+
+
+class _Unbreakable:
+    """A stream that discards its text once nobody reads it, so that training goes on."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream or open(os.devnull, "w")  # noqa: SIM115
+
+    def write(self, text: str) -> int:
+        self._try(self._stream.write, text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._try(self._stream.flush)
+
+    def _try(self, action: Any, *arguments: str) -> None:
+        try:
+            action(*arguments)
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def outlive_the_terminal() -> None:
+    sys.stdout, sys.stderr = _Unbreakable(sys.stdout), _Unbreakable(sys.stderr)
+
+
+def printable(text: str) -> str:
+    """Escape codes in users' text must not reach the terminal."""
+    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+def complain(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
 
 
 def set_quiet(quiet: bool) -> None:
@@ -18,7 +57,7 @@ def say(text: str = "") -> None:
     if _quiet:
         return
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding))
+    tqdm.write(printable(text).encode(encoding, "backslashreplace").decode(encoding))
     sys.stdout.flush()
 
 

@@ -1,11 +1,17 @@
 """The errors that users are meant to read."""
 
 import difflib
+import errno
+import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 EXIT_FAILED, EXIT_INTERRUPTED = 1, 75
-_DISK_FULL = re.compile("No space left on device|Disk quota exceeded|File too large")
+_FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# JAX has one type for all its errors, so these are its own words for a peer that is gone.
+_PEER_LOST = re.compile(
+    r"gloo|nccl|coordination.?service|barrier (timed out|failed)", re.IGNORECASE
+)
 
 
 class OrpoError(ValueError):
@@ -36,6 +42,17 @@ class Interrupted(Exception):
     """The run stopped on request and can be resumed."""
 
 
+class Outage(Interrupted):
+    """Storage hasn't answered for longer than we wait."""
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, and those that led to it."""
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
 def did_you_mean(word: str, options: Iterable[str]) -> str:
     """A sentence to append that suggests the closest option, or nothing."""
     close = difflib.get_close_matches(word, list(options), n=1)
@@ -48,27 +65,41 @@ def first_line(error: BaseException) -> str:
     return lines[0][:300] if lines else type(error).__name__
 
 
+def _is_from_jax(error: BaseException) -> bool:
+    return type(error).__name__ == "JaxRuntimeError"  # Importing JAX would delay every refusal.
+
+
 def is_out_of_memory(error: BaseException) -> bool:
-    text = str(error)
-    is_refused = "RESOURCE_EXHAUSTED" in text or "Out of memory" in text
-    return isinstance(error, MemoryError) or (is_refused and not _DISK_FULL.search(text))
+    is_refused = bool(re.search("RESOURCE_EXHAUSTED|Out of memory", str(error)))
+    # JAX reports a failed transfer to a device as a ValueError.
+    is_ours = _is_from_jax(error) or str(error).startswith("RESOURCE_EXHAUSTED")
+    return isinstance(error, MemoryError) or (is_refused and is_ours and not full_disk(error))
+
+
+def full_disk(error: BaseException) -> str | None:
+    """The system's words for it. Libraries in C++ and Rust give only those, and no errno."""
+    words = (os.strerror(number) for number in _FULL_DISK)
+    return next((w for w in words if any(w in str(cause) for cause in causes(error))), None)
 
 
 def explain(error: BaseException) -> str | None:
     """The cause and the remedy, for a person. None means a fault of ours."""
-    text = str(error)
     if isinstance(error, OrpoError | Interrupted | KeyboardInterrupt):
-        return text or "Stopped."
-    if full := _DISK_FULL.search(text):
+        return str(error) or "Stopped."
+    if words := full_disk(error):
         return (
-            f"The disk is full ({full[0]}). Earlier checkpoints are whole. Free some space for "
+            f"The disk is full ({words}). Earlier checkpoints are whole. Free some space for "
             "run_dir and the cache, and run the same command again."
         )
+    if isinstance(error, ConnectionError | TimeoutError):
+        return f"A connection failed ({first_line(error)}). Check the network, and run again."
     if isinstance(error, OSError):
-        return f"{first_line(error)}. Check the path and its permissions, and run again."
+        of_a_path = error.filename is not None or error.errno is None
+        remedy = "the path and its permissions" if of_a_path else "the disk"
+        return f"{first_line(error)}. Check {remedy}, and run again."
     if is_out_of_memory(error):
         return f"Out of memory ({first_line(error)}). Lower train.microbatch_tokens."
-    if any(sign in text.lower() for sign in ("gloo", "coordination", "barrier", "nccl")):
+    if _is_from_jax(error) and _PEER_LOST.search(str(error)):
         return (
             "Another host has stopped. See its output, and run the same command on all to resume."
         )

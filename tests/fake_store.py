@@ -1,9 +1,14 @@
 """A small stand-in for Google Cloud Storage's JSON API. Objects can only be put whole."""
 
 import base64
+import fcntl
 import json
+import os
 import re
+import socket
+import struct
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
 from urllib.parse import parse_qsl, unquote, urlsplit
@@ -20,6 +25,8 @@ class FakeStore(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.objects, self.uploads, self.generations = {}, {}, count(1)
         self.unsupported, self.lock = [], threading.Lock()
+        self.down_until = self.slow_until = 0.0  # By `time.monotonic`.
+        self.trigger = None  # (method, part of a request's path, seconds): an outage starts there.
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -48,8 +55,17 @@ class Handler(BaseHTTPRequestHandler):
         url = urlsplit(self.path)
         self.query = dict(parse_qsl(url.query, keep_blank_values=True))
         self.body = self.rfile.read(int(self.headers.get("Content-Length") or 0))
-        with self.server.lock:
-            status, body, *headers = self.answer(url.path)
+        server = self.server
+        with server.lock:
+            method, part, seconds = server.trigger or ("", "", 0)
+            if (
+                method == self.command
+                and part.encode() in unquote(self.path).encode() + self.body[:600]
+            ):
+                server.down_until, server.trigger = time.monotonic() + seconds, None
+            is_down = time.monotonic() < server.down_until
+            status, body, *headers = error(503) if is_down else self.answer(url.path)
+        time.sleep(0.3 * (time.monotonic() < server.slow_until))
         body = body if isinstance(body, bytes) else json.dumps(body).encode()
         self.send_response(status)
         for name, value in [
@@ -146,3 +162,16 @@ class Handler(BaseHTTPRequestHandler):
 
 def error(status):
     return status, {"error": {"code": status, "message": f"Status {status}"}}
+
+
+def isolate():
+    """A store that Google's clients are pointed at. The process must have only loopback."""
+    assert [name for _, name in socket.if_nameindex()] == ["lo"], "Run it under unshare --net."
+    with socket.socket() as probe:  # A new namespace's loopback is down.
+        fcntl.ioctl(probe, 0x8914, struct.pack("16sH14x", b"lo", 0x41))
+    store = FakeStore()
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        del os.environ[name]
+    os.environ.update(STORAGE_EMULATOR_HOST=store.url, TENSORSTORE_GCS_HTTP_URL=store.url)
+    os.environ.update(NO_GCE_CHECK="true", FSSPEC_GCS_TOKEN="anon")
+    return store

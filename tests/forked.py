@@ -35,6 +35,10 @@ class Forked:
     def returncode(self):
         return self._process.exitcode
 
+    @property
+    def pid(self):
+        return self._process.pid
+
     def poll(self):
         return self.returncode
 

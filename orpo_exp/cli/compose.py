@@ -15,7 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from orpo_exp import registry
 from orpo_exp.cli.explain import missing_preset, readable_errors
-from orpo_exp.cli.overrides import key_of, protect, quote
+from orpo_exp.cli.overrides import key_of, literal, protect
 from orpo_exp.config.settings import DEMO, Config
 from orpo_exp.config.validation import parse_config, unknown_key
 from orpo_exp.errors import OrpoError
@@ -55,7 +55,7 @@ def our_hydra() -> Iterator[Any]:
 
 def preview(overrides: Sequence[str], config_dir: str | None = None) -> DictConfig:
     """What these overrides compose to, with Hydra's own keys."""
-    folders = [quote(f"file://{os.path.abspath(config_dir)}")] if config_dir else []
+    folders = [literal(f"file://{os.path.abspath(config_dir)}")] if config_dir else []
     search = [f"hydra.searchpath=[{folder}]" for folder in folders]
     with our_hydra():
         return compose("config", [*overrides, *search], return_hydra_config=True)

@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from orpo_exp.cli.help import preset_groups
-from orpo_exp.cli.overrides import key_of
+from orpo_exp.cli.overrides import escape_unknown, key_of
 from orpo_exp.config.validation import known_keys
 from orpo_exp.errors import OrpoError, first_line
 
@@ -28,7 +28,7 @@ _CHOICES = {
 
 def store_experiment(file: str, overrides: Sequence[str]) -> bool:
     """After this, `FILE_OVERRIDE` applies the file. True if it chooses presets."""
-    tree = _nested(_read(file))
+    tree = _nested(_escaped(_read(file)))
     typed = {key_of(override): override.partition("=")[2] for override in overrides}
     listed = tree.pop("defaults", None) or []
     listed += [{g: tree.pop(g)} for g in preset_groups() if isinstance(tree.get(g), str)]
@@ -66,6 +66,13 @@ def _read(file: str) -> dict[str, Any]:
     if not isinstance(tree, dict):
         raise OrpoError(f"{file} holds a list. Write keys and values, as a run's config.yaml does.")
     return tree
+
+
+def _escaped(value: Any) -> Any:
+    """A saved config has its paths as they are."""
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
+    return escape_unknown(value) if isinstance(value, str) else value
 
 
 def _nested(tree: Mapping[Any, Any]) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import os
 import shlex
-import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,6 +20,7 @@ from orpo_exp.cli.explain import readable_errors
 from orpo_exp.cli.outcome import Outcome, quieten_libraries, reporting_errors
 from orpo_exp.cli.sweep.trial import TrialRunner
 from orpo_exp.errors import OrpoError
+from orpo_exp.parallel import stopping
 from orpo_exp.storage.paths import conf_folder
 from orpo_exp.tasks.dispatch import run_job
 from orpo_exp.tasks.job import Job
@@ -41,13 +41,13 @@ class _Task(TrialRunner):
 
     def _run_alone(self, composed: DictConfig) -> None:
         refuse_sweep(HydraConfig.get(), "Add -m to run them.")
-        run_job(Job(to_config(composed), f"{self.again} run_dir={{run_dir}}"))
+        run_job(Job(to_config(composed), partial(self.resume_hint, False)))
 
 
 def launch(arguments: Arguments) -> int:
     """The exit status."""
     quieten_libraries()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    stopping.interrupt_on_signals()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves its errors to us.
     sweep.register()
     task = _Task(arguments)

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from orpo_exp.cli.explain import readable_errors
+from orpo_exp.console import complain
 from orpo_exp.errors import EXIT_FAILED, EXIT_INTERRUPTED, Interrupted, explain
-from orpo_exp.parallel.jax_internals import BACKEND_LOGGER
 
 
 class Outcome(NamedTuple):
@@ -24,13 +24,13 @@ def reporting_errors(action: Callable[[], object]) -> Outcome:
         with readable_errors():
             action()
     except (Interrupted, KeyboardInterrupt) as stop:
-        print(explain(stop), file=sys.stderr)
+        complain(str(explain(stop)))
         return Outcome(EXIT_INTERRUPTED)
     except Exception as error:
         if (message := explain(error)) is None:
             traceback.print_exc()
             message = "This is a fault in orpo-exp. Please report it, with the lines above."
-        print(f"Error: {message}", file=sys.stderr)
+        complain(f"Error: {message}")
         return Outcome(EXIT_FAILED, message)
     return Outcome(0)
 
@@ -47,10 +47,10 @@ def _report_callback_fault(fault: "sys.UnraisableHookArgs") -> None:
 
 
 def quieten_libraries() -> None:
-    for name in ("huggingface_hub", "datasets", BACKEND_LOGGER, "matplotlib"):
+    for name in ("huggingface_hub", "datasets", "matplotlib"):
         logging.getLogger(name).setLevel(logging.ERROR)
     # A failed save is reported once, in the main thread. Orbax would also dump it from its own.
-    for name in ("absl", "asyncio"):
+    for name in ("absl", "asyncio", "gcsfs"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
     warnings.filterwarnings("ignore", "coroutine .* was never awaited")
     threading.excepthook, sys.unraisablehook = _report_thread_fault, _report_callback_fault

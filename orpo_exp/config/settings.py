@@ -251,6 +251,11 @@ class Config:
                 f"run_dir={self.run_dir} is not supported. "
                 "Use a local folder, or gs://BUCKET/FOLDER."
             )
+        if "://" in self.run_dir and re.search(r"[\[\]*?]", self.run_dir):
+            raise OrpoError(
+                f"run_dir={self.run_dir} holds one of [ ] * ?, which a bucket's clients take for "
+                "a pattern. Choose another name."
+            )
         if self.task == "plan" and self.plan.topology is None:
             raise OrpoError(
                 "task=plan needs devices to plan for. Add plan.topology=v5e:4x4 or h100:8."

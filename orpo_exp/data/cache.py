@@ -46,7 +46,7 @@ class CorpusFacts:
     end_ids: list[int]  # The tokens that end its answers.
     labels: dict[str, list[int]]  # For labelled text, each label's tokens.
     used_template: bool
-    sizes: list[int]  # Of the cache's files, to tell a whole entry from a part.
+    digest: str  # Of the cache's files, to tell a whole entry from a damaged one.
 
 
 class Corpus:
@@ -141,13 +141,13 @@ def _key(content: Any, encoder: Encoder, settings: DataSettings, needs_pairs: bo
 
 def _is_whole(folder: Path) -> bool:
     try:
-        return read_json(folder / "facts.json")["sizes"] == _sizes(folder)
+        return read_json(folder / "facts.json")["digest"] == _digest(folder)
     except (OSError, ValueError, KeyError):
         return False
 
 
-def _sizes(folder: Path) -> list[int]:
-    return [(folder / name).stat().st_size for name in _FILES]
+def _digest(folder: Path) -> str:
+    return digest_files(folder / name for name in _FILES)
 
 
 def _new_draft(folder: Path) -> Path:
@@ -202,5 +202,5 @@ def _write(folder: Path, rows: Iterator[Ingested], schemas: list[dict[str, Any]]
                 tokens.write(data)
                 offset += sum(lengths)
     label_ids = {name: ids for name, (_, ids) in labels.items()}
-    facts = CorpusFacts(schemas, notes, sorted(end_ids), label_ids, used_template, _sizes(folder))
+    facts = CorpusFacts(schemas, notes, sorted(end_ids), label_ids, used_template, _digest(folder))
     write_json(folder / "facts.json", asdict(facts))

@@ -53,7 +53,7 @@ def _joined(parts: list[CorpusFacts]) -> CorpusFacts:
         end_ids=sorted({end for part in parts for end in part.end_ids}),
         labels={name: ids for part in parts for name, ids in part.labels.items()},
         used_template=any(part.used_template for part in parts),
-        sizes=[],
+        digest="",
     )
 
 

@@ -21,6 +21,7 @@ from orpo_exp.data.containers.arrow import checked_row, dataset_table
 from orpo_exp.data.rows import Row, Table, column_key
 from orpo_exp.data.schemas import is_column
 from orpo_exp.errors import OrpoError, Unavailable, did_you_mean, first_line
+from orpo_exp.storage.ownership import is_ours
 from orpo_exp.storage.paths import digest_files, digest_values
 
 _NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?|requirements)\b", re.IGNORECASE)
@@ -109,7 +110,10 @@ def find_source(data: Any, settings: DataSettings, held_out: bool = False) -> So
 def _data_files(key: str, name: str, found: list[Path], folder: Path | None) -> dict[str, Path]:
     def is_visible(path: Path) -> bool:
         parts = path.relative_to(folder).parts if folder else ()
-        return path.is_file() and not any(part.startswith((".", "__MACOSX")) for part in parts)
+        if not path.is_file() or any(part.startswith((".", "__MACOSX")) for part in parts):
+            return False
+        # A run_dir may lie among the data. A glob may well ask for our own examples.
+        return not is_ours(path) or (folder is None and Path(name).name == path.name)
 
     visible = sorted(filter(is_visible, found))
     files = [p for p in visible if data_suffix(p) in SUFFIXES and not _NOT_DATA.match(p.name)]

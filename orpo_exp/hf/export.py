@@ -3,18 +3,25 @@
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any, cast
 
-from orpo_exp.hf.adapter import Adapter, write_adapter
+from orpo_exp.hf.adapter import ADAPTER_CONFIG, ADAPTER_FILE, Adapter, write_adapter
 from orpo_exp.hf.folder import CONFIG_FILE, ModelFolder
 from orpo_exp.hf.tensors import merged_tensors, their_shapes, trained_adapter, trained_tensors
-from orpo_exp.hf.writer import write_model
+from orpo_exp.hf.writer import INDEX_FILE, Shapes, shard_files, shard_index, write_file
 from orpo_exp.models.lora import Lora
 from orpo_exp.parallel import hosts
 from orpo_exp.parallel.programs import Programs
-from orpo_exp.storage.paths import copy_files, make_folder, replacing_folder, write_json, write_text
+from orpo_exp.storage.ownership import Written
+from orpo_exp.storage.paths import (
+    copy_files,
+    replacing_folder,
+    to_json,
+    write_json,
+)
 from orpo_exp.types import Params
 
 _GENERATION = "generation_config.json"
@@ -49,18 +56,17 @@ def save_base(
 def export_model(
     params: Params,
     base: ModelFolder,
-    target: Path,
+    written: Written,
     dtype: str,
     texts: dict[str, str],
     programs: Programs,
 ) -> None:
     """Every host takes part, and process 0 writes. `texts` are more files, by name."""
     tensors = trained_tensors(params, base, programs)
-    if not hosts.is_main():
+    if hosts.is_main():
+        _write(written, base, their_shapes(base), tensors, dtype, texts, None)
+    else:
         deque(tensors, maxlen=0)
-        return
-    with _model_folder(base, target, dtype, texts) as draft:
-        write_model(their_shapes(base), tensors, dtype, draft)
 
 
 def export_lora(
@@ -68,7 +74,7 @@ def export_lora(
     lora: Lora,
     start: ModelFolder,
     base: ModelFolder,
-    target: Path,
+    written: Written,
     dtype: str,
     texts: dict[str, str],
     programs: Programs,
@@ -76,25 +82,42 @@ def export_lora(
     """`start` holds the weights that stayed frozen."""
     adapter = trained_adapter(params, lora, start, programs)
     if hosts.is_main():
-        with _model_folder(base, target, dtype, texts) as draft:
-            write_model(their_shapes(start), merged_tensors(adapter, start), dtype, draft)
-            make_folder(draft / "adapter")
-            _write_adapter(adapter, lora, start, draft / "adapter")
-            copy_files(base.path, draft / "adapter", but=[CONFIG_FILE])
+        tensors, add = merged_tensors(adapter, start), partial(_write_adapter, adapter, lora, start)
+        _write(written, base, their_shapes(start), tensors, dtype, texts, add)
 
 
-@contextmanager
-def _model_folder(
-    base: ModelFolder, target: Path, dtype: str, texts: dict[str, str]
-) -> Iterator[Path]:
-    with replacing_folder(target) as draft:
-        yield draft
-        copy_files(base.path, draft, but=[CONFIG_FILE])
-        for name, text in texts.items():
-            write_text(draft / name, text)
-        # It comes last, so that a part of an export in a bucket doesn't load. transformers 5 reads
-        # `dtype`, and earlier versions `torch_dtype`.
-        write_json(draft / CONFIG_FILE, base.config | {"dtype": dtype, "torch_dtype": dtype})
+def _write(
+    written: Written,
+    base: ModelFolder,
+    shapes: Shapes,
+    tensors: Iterator[Any],
+    dtype: str,
+    texts: dict[str, str],
+    add_adapter: Callable[[Path], None] | None,
+) -> None:
+    shards = shard_files(shapes, dtype)
+    small = {
+        f.name: f.read_bytes()
+        for f in base.path.iterdir()
+        if not f.is_dir() and f.name != CONFIG_FILE
+    }
+    small |= {f"adapter/{name}": data for name, data in small.items() if add_adapter}
+    small |= {name: text.encode(errors="backslashreplace") for name, text in texts.items()}
+    if len(shards) > 1:
+        small[INDEX_FILE] = to_json(shard_index(shards, dtype), indent=2).encode()
+    # transformers 5 reads `dtype`, and earlier versions `torch_dtype`.
+    small[CONFIG_FILE] = to_json(
+        base.config | {"dtype": dtype, "torch_dtype": dtype}, indent=2
+    ).encode()
+    adapter = [f"adapter/{name}" for name in (ADAPTER_FILE, ADAPTER_CONFIG) if add_adapter]
+    with written.exporting([*shards, *adapter, *small]) as place:
+        for name, shard in shards.items():
+            write_file(shard, tensors, dtype, cast(Path, place(name)))
+        if add_adapter:
+            add_adapter(cast(Path, place(adapter[0])).parent)
+        for name, data in small.items():
+            if file := place(name):
+                file.write_bytes(data)
 
 
 def _write_adapter(adapter: Adapter, lora: Lora, start: ModelFolder, target: Path) -> None:

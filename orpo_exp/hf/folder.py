@@ -2,29 +2,35 @@
 
 import os
 import re
+import shutil
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import filelock
 import numpy as np
 
+from orpo_exp.console import notice
 from orpo_exp.errors import OrpoError, Unavailable, first_line
 from orpo_exp.hf.adapter import ADAPTER_CONFIG, ADAPTER_FILE, Adapter, read_adapter
 from orpo_exp.hf.writer import INDEX_FILE, SINGLE_FILE
 from orpo_exp.models.families import family_names, get_family
 from orpo_exp.models.family import Family
 from orpo_exp.models.spec import ACTIVATIONS, ModelSpec, only, unsupported
-from orpo_exp.parallel import hosts
 from orpo_exp.registry import user_code
 from orpo_exp.storage.paths import (
     as_path,
+    cache_folder,
     copy_files,
     digest_files,
+    digest_values,
     in_bucket,
     local_folder,
     read_json,
     replacing_folder,
+    write_json,
 )
 from orpo_exp.storage.summary import StartingModel, TemplateTokens
 
@@ -107,6 +113,7 @@ class ModelFolder:
                 f"  AutoTokenizer.from_pretrained('{self.name}').save_pretrained('safe')"
             )
         shards = sorted(set(self.read(INDEX_FILE).get("weight_map", {}).values()))
+        self._check_room(shards)
         self._fetch(shards)
         for shard in shards:
             if not (self.path / shard).is_file():
@@ -117,7 +124,32 @@ class ModelFolder:
     def fingerprint(self) -> str:
         """Changes with the weights or the config, and not with where they lie."""
         own = [self.path / ADAPTER_CONFIG, self.path / ADAPTER_FILE] if self.adapter else []
-        return digest_files([(self.base or self).path / CONFIG_FILE, *self.weight_files, *own])
+        files = [(self.base or self).path / CONFIG_FILE, *self.weight_files, *own]
+        if not all(file.resolve().parent.name == "blobs" for file in files):
+            return digest_files(files)
+        # The hub names each file by its hash, so a host reads the same weights through only once.
+        known = cache_folder() / "fingerprints" / digest_values(f.resolve().name for f in files)
+        with suppress(OSError, ValueError):
+            return read_json(known)
+        fingerprint = digest_files(files)
+        with suppress(OSError):
+            known.parent.mkdir(parents=True, exist_ok=True)
+            write_json(known, fingerprint)
+        return fingerprint
+
+    def _check_room(self, shards: list[str]) -> None:
+        size = self.read(INDEX_FILE).get("metadata", {}).get("total_size", 0)
+        here = [self.path / shard for shard in shards if (self.path / shard).exists()]
+        if self.commit is None or len(here) == len(shards):
+            return
+        needed = (size - sum(file.stat().st_size for file in here)) / 2**30
+        free = shutil.disk_usage(self.path).free / 2**30
+        amounts = (
+            f"{self.name} needs {needed:.1f} GiB more on each host, and {free:.1f} GiB are free"
+        )
+        if needed > free:
+            raise OrpoError(f"{amounts} in {self.path}. Set HF_HOME to a folder on a larger disk.")
+        notice(f"{amounts}.")
 
     def with_file(self, *names: str) -> "ModelFolder":
         """Where to read one of these from. An adapter's own files win over its base's."""
@@ -250,14 +282,18 @@ def _from_bucket(name: str) -> Path:
     source = as_path(name)
     if not any((source / file).exists() for file in (CONFIG_FILE, ADAPTER_CONFIG)):
         raise OrpoError(f"model.path: {name} has no config.json. Use a run's export/ folder.")
-    local = local_folder(source) / f"process_{hosts.index()}"  # Processes may share a disk.
-    with replacing_folder(local) as draft:
-        copy_files(source, draft)
+    listed = sorted((f.name, repr(f.stat())) for f in source.iterdir() if not f.is_dir())
+    local = local_folder(source) / digest_values(listed)
+    with filelock.FileLock(f"{local}.lock"):  # Trials and processes may share a disk.
+        if not local.exists():
+            with replacing_folder(local) as draft:
+                copy_files(source, draft)
     return local
 
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import IncompleteSnapshotError
     from huggingface_hub.utils import tqdm
 
     class PatientBar(tqdm):
@@ -274,6 +310,10 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
             ignore_patterns=["*/*"],
             tqdm_class=PatientBar,
         )
+    except (
+        IncompleteSnapshotError
+    ) as error:  # Offline. What is missing may be nothing that we need.
+        snapshot = error.snapshot_path
     except Exception as error:  # The hub's client and its HTTP library share no base class.
         raise Unavailable(
             f"model.path: {name} is not a folder here, and the hub didn't deliver it "

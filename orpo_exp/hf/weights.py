@@ -122,10 +122,16 @@ def _read_slice(tensors: list[Any], entry: Entry, part: int, dtype: Any, index: 
     )
     values = np.empty((len(layers), len(outputs), *map(len, inputs)), dtype)
     columns = [slice(span.start, span.stop) for span in inputs]
-    for into, tensor in zip(values, layers, strict=True):
+    numbers = range(len(tensors))[index[0]] if entry.layers else [0]
+    for into, tensor, number in zip(values, layers, numbers, strict=True):
         for ours, theirs in entry.runs(part, outputs):
             cut = (theirs, *columns)
             into[ours] = tensor[cut[::-1]].T if entry.weight.transposed else tensor[cut]
+        if not np.isfinite(into).all():
+            raise OrpoError(
+                f"The tensor {entry.weight.theirs.format(number)} of model.path holds NaN or "
+                "infinity. Download the model again, or take an earlier checkpoint of it."
+            )
     return values if entry.layers else values[0]
 
 

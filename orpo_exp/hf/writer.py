@@ -9,8 +9,6 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 
-from orpo_exp.storage.paths import write_json
-
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 SHARD_BYTES = 4 * 2**30
@@ -19,23 +17,26 @@ _TYPE_CODES = {"float32": "F32", "bfloat16": "BF16"}
 Shapes = dict[str, tuple[int, ...]]
 
 
-def write_model(shapes: Shapes, tensors: Iterator[np.ndarray], dtype: str, target: Path) -> None:
-    """One file, or numbered shards and their index. `tensors` come in the order of `shapes`."""
+def shard_files(shapes: Shapes, dtype: str) -> dict[str, Shapes]:
+    """By each file's name: one, or numbered shards."""
     sizes = {name: math.prod(shape) * jnp.dtype(dtype).itemsize for name, shape in shapes.items()}
     shards: list[Shapes] = [{}]
     for name, shape in shapes.items():
         if shards[-1] and sum(sizes[held] for held in shards[-1]) + sizes[name] > SHARD_BYTES:
             shards.append({})
         shards[-1][name] = shape
-    weight_map: dict[str, str] = {}
-    for number, shard in enumerate(shards, 1):
-        numbered = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        file = SINGLE_FILE if len(shards) == 1 else numbered
-        write_file(shard, tensors, dtype, target / file)
-        weight_map |= dict.fromkeys(shard, file)
-    if len(shards) > 1:
-        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
-        write_json(target / INDEX_FILE, index)
+    if len(shards) == 1:
+        return {SINGLE_FILE: shapes}
+    return {f"model-{n:05d}-of-{len(shards):05d}.safetensors": x for n, x in enumerate(shards, 1)}
+
+
+def shard_index(files: dict[str, Shapes], dtype: str) -> dict[str, object]:
+    values = sum(math.prod(shape) for shard in files.values() for shape in shard.values())
+    weight_map = {name: file for file, shard in files.items() for name in shard}
+    return {
+        "metadata": {"total_size": values * jnp.dtype(dtype).itemsize},
+        "weight_map": weight_map,
+    }
 
 
 def write_file(shapes: Shapes, tensors: Iterator[np.ndarray], dtype: str, file: Path) -> None:

@@ -6,7 +6,6 @@ them has failed. With one host every function here is trivial, and nothing is pr
 
 import json
 import os
-import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -14,7 +13,7 @@ from typing import Any, TypeVar
 
 from orpo_exp import console
 from orpo_exp.errors import Interrupted, OrpoError, explain, first_line
-from orpo_exp.parallel import jax_internals
+from orpo_exp.parallel import clusters, jax_internals
 
 T = TypeVar("T")
 
@@ -81,8 +80,13 @@ def _way_to_join(
         }
     # srun names its nodes. An sbatch script alone has the count, but is one process.
     if "SLURM_STEP_NODELIST" in os.environ and int(os.environ.get("SLURM_NTASKS") or 1) > 1:
-        return {"cluster_detection_method": "slurm"}
-    if not needs_devices or os.environ.get("JAX_PLATFORMS") == "cpu":
+        gpus = clusters.slurm_gpus(os.environ)
+        return {"cluster_detection_method": "slurm"} | ({"local_device_ids": gpus} if gpus else {})
+    if (
+        not needs_devices
+        or os.environ.get("JAX_PLATFORMS") == "cpu"
+        or clusters.is_lone_tpu_worker(os.environ)
+    ):
         return None
     return {} if jax_internals.has_unopened_tpu() else None
 
@@ -150,7 +154,7 @@ def deadline(error: BaseException) -> Iterator[None]:
     import jax
 
     def give_up() -> None:
-        print(f"Error: {explain(error) or repr(error)}", file=sys.stderr, flush=True)
+        console.complain(f"Error: {explain(error) or repr(error)}")
         os._exit(1)
 
     timer = threading.Timer(_PATIENCE_SECONDS, give_up)

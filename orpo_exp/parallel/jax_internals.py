@@ -6,8 +6,6 @@ Each is imported on use, so that a command can refuse bad input without loading 
 import sys
 from typing import Any
 
-BACKEND_LOGGER = "jax._src.xla_bridge"
-
 
 def process_place() -> tuple[int, int]:
     """This process's index, and how many there are. JAX's public calls would start the devices."""

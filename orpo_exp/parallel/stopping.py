@@ -4,12 +4,16 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from orpo_exp.errors import Interrupted
 from orpo_exp.parallel import hosts
 
+# A hang-up, and the warnings that Slurm, submitit and other schedulers send before their limit.
+_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+
 requested = threading.Event()
+_received: list[int] = []
 
 
 class StopRequested(Interrupted):
@@ -21,15 +25,37 @@ def _request(number: int, _: object) -> None:
     if requested.is_set() and number == signal.SIGINT:
         raise KeyboardInterrupt
     if not requested.is_set():
-        os.write(2, b"\nStopping once this step is saved. Ctrl-C again stops at once.\n")
+        with suppress(OSError):  # The terminal may be gone.
+            os.write(2, b"\nStopping once this step is saved. Ctrl-C again stops at once.\n")
     requested.set()
+    _received.append(number)
+
+
+def _heeded() -> list[signal.Signals]:
+    """`nohup` has the hang-up ignored, and then so do we."""
+    return [number for number in _SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+
+
+def interrupt_on_signals() -> None:
+    """Outside `deferred` there is nothing to save, and they act as Ctrl-C does."""
+    for number in _heeded():
+        signal.signal(number, signal.default_int_handler)
+
+
+def pass_on() -> None:
+    """Once the run is saved, a launcher's own handler gets its signal. submitit's requeues."""
+    while _received:
+        number = _received.pop()
+        handler = signal.getsignal(number)
+        if callable(handler) and handler not in (_request, signal.default_int_handler):
+            handler(number, None)
 
 
 @contextmanager
 def deferred(when: bool = True) -> Iterator[None]:
-    """Meanwhile, Ctrl-C and SIGTERM only set `requested`."""
+    """Meanwhile, Ctrl-C and the other signals only set `requested`."""
     on_main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if on_main and when else ()
+    numbers = (signal.SIGINT, *_heeded()) if on_main and when else ()
     before = {number: signal.signal(number, _request) for number in numbers}
     try:
         yield

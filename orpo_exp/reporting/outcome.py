@@ -12,8 +12,8 @@ def print_outcome(folder: RunFolder) -> None:
         say(f"\nFinished early, after {stop.step} of {summary.total_steps} steps: {stop.reason}.")
     else:
         say(f"\nFinished {summary.total_steps} steps.")
-    if evaluations:
-        before, after = evaluations[min(evaluations)], evaluations[max(evaluations)]
+    if 0 in evaluations:
+        before, after = evaluations[0], evaluations[max(evaluations)]
         for name, title in (
             ("pair_accuracy", f"Held-out accuracy on {summary.split.eval} pairs"),
             ("classification_accuracy", f"Classification accuracy on {summary.split.eval} texts"),

@@ -13,7 +13,7 @@ from orpo_exp.reporting.findings import chosen_fell
 from orpo_exp.reporting.runs import Run, logps
 from orpo_exp.reporting.statistics import Estimate
 from orpo_exp.storage.paths import replacing
-from orpo_exp.storage.run_folder import RunFolder
+from orpo_exp.storage.run_folder import open_trial
 from orpo_exp.storage.summary import Status
 
 _LEFT_OUT = ("step", "split", "seconds", "pairs_per_second")
@@ -45,7 +45,7 @@ class Leaderboard:
 
 def merit(path: Path) -> float:
     """The ranking as one number, for a search to raise."""
-    run = Run(RunFolder(path))
+    run = Run(open_trial(path))
     if run.status != Status.FINISHED or "pair_accuracy" not in run.held_out:
         return -1.0
     return run.held_out["pair_accuracy"] + 1e-6 * math.tanh(run.held_out["log_odds_chosen"] / 10)

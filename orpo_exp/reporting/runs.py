@@ -13,6 +13,7 @@ from orpo_exp.storage.run_folder import (
     SWEEP_FILE,
     RunFolder,
     first_and_last,
+    open_trial,
     read_versioned,
     scores_file,
 )
@@ -60,7 +61,7 @@ class Run:
 
     @property
     def scores_file(self) -> str:
-        return "scores.jsonl" if self.step is None else scores_file(self.step)
+        return "scores.jsonl" if self.summary.task == "eval" else scores_file(self.step or 0)
 
     @cached_property
     def held_out(self) -> dict[str, Any]:
@@ -96,7 +97,7 @@ class Run:
 
 def sweep_runs(path: Path) -> list[Run]:
     trials = read_versioned(path / SWEEP_FILE)["trials"]
-    return [Run(RunFolder(path / t["name"]), t["swept"], t.get("command")) for t in trials]
+    return [Run(open_trial(path / t["name"]), t["swept"], t.get("command")) for t in trials]
 
 
 def logps(pairs: Pairs, keys: list[PairKey] | None = None) -> np.ndarray:

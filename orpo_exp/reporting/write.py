@@ -1,5 +1,6 @@
 """Writes the reports: at the end of a run or a sweep, and as `task=report`."""
 
+from functools import partial
 from pathlib import Path
 
 from orpo_exp.config.settings import TrackerSettings
@@ -8,6 +9,7 @@ from orpo_exp.reporting import ranking
 from orpo_exp.reporting.ranking import Leaderboard
 from orpo_exp.reporting.runs import Run, sweep_runs
 from orpo_exp.reporting.trackers import Listed, wandb
+from orpo_exp.storage.ownership import Written
 from orpo_exp.storage.paths import read_json, write_json, write_text
 from orpo_exp.storage.run_folder import RunFolder
 
@@ -16,12 +18,13 @@ _PUBLISHED_FILE = "published_report.json"  # So that saving again replaces it.
 
 
 def write_run_report(folder: RunFolder) -> Leaderboard:
-    return _write_page(folder.path, [Run(folder)], is_sweep=False)
+    return _write_page(folder.written, [Run(folder)], is_sweep=False)
 
 
 def write_sweep_report(path: Path) -> Leaderboard:
-    board = _write_page(path, sweep_runs(path), is_sweep=True)
-    ranking.write_csv(board, path / "leaderboard.csv")
+    written = Written(path, "sweep")
+    board = _write_page(written, sweep_runs(path), is_sweep=True)
+    written.write("leaderboard.csv", partial(ranking.write_csv, board))
     say(f"\n{ranking.as_text(board)}")
     if winner := board.winner:
         again = f" To reproduce it:\n  {winner.command}" if winner.command else ""
@@ -30,11 +33,13 @@ def write_sweep_report(path: Path) -> Leaderboard:
     return board
 
 
-def _write_page(path: Path, runs: list[Run], is_sweep: bool) -> Leaderboard:
+def _write_page(written: Written, runs: list[Run], is_sweep: bool) -> Leaderboard:
     from orpo_exp.reporting.page import render  # Matplotlib shouldn't delay a run's first step.
 
     board = ranking.rank(runs)
-    write_text(path / REPORT_FILE, render(path.name, board, is_sweep))
+    written.write(
+        REPORT_FILE, partial(write_text, text=render(written.folder.name, board, is_sweep))
+    )
     return board
 
 

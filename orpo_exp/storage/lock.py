@@ -1,5 +1,6 @@
 """Claims a folder for one job. A job that is killed never blocks its own rerun."""
 
+import errno
 import os
 import secrets
 import threading
@@ -11,11 +12,12 @@ from pathlib import Path
 import filelock
 
 from orpo_exp.console import say
-from orpo_exp.errors import OrpoError, first_line
+from orpo_exp.errors import OrpoError, Outage, first_line
 from orpo_exp.parallel import hosts
 from orpo_exp.storage.paths import as_path, in_bucket
 
 _LEASE_SECONDS = 4.0  # A job on a bucket shows that it is alive this often.
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 _VISIBLE_SECONDS = 10  # How long a network file system may take to show a new file.
 
 
@@ -48,21 +50,25 @@ def _taken(path: Path) -> OrpoError:
 def _lock(path: Path) -> Iterator[None]:
     """The system frees the lock when the process ends, however."""
     is_new, file = not path.exists(), path / ".lock"
-    lock = filelock.FileLock(file, blocking=False)
     try:
-        path.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except filelock.Timeout:
-        raise _taken(path) from None
-    except OSError as error:
-        raise _unusable(path, error) from error
-    try:
-        yield
+        with ExitStack() as held:
+            try:
+                path.mkdir(parents=True, exist_ok=True)
+                held.enter_context(filelock.FileLock(file, blocking=False, fallback_to_soft=False))
+            except filelock.Timeout:
+                is_new = False
+                raise _taken(path) from None
+            except OSError as error:
+                if error.errno not in _NO_LOCKS:
+                    raise _unusable(path, error) from error
+                held.enter_context(_lease(path))  # Such as Lustre, mounted without flock.
+            yield
     finally:
-        if is_new and os.listdir(path) == [file.name]:  # Refused input leaves nothing behind.
-            file.unlink()
-            path.rmdir()
-        lock.release()
+        # Refused input leaves nothing behind. NFS can't remove a file that is still open.
+        with suppress(OSError):
+            if is_new and set(os.listdir(path)) <= {file.name}:
+                file.unlink(missing_ok=True)
+                path.rmdir()
 
 
 @contextmanager
@@ -88,6 +94,8 @@ def _lease(path: Path) -> Iterator[None]:
         is_taken = holder() not in (before, None)
         if not is_taken:
             file.write_text(secrets.token_hex(8))
+    except Outage:
+        raise
     except Exception as error:  # The storage clients share no base class.
         raise _unusable(path, error) from error
     if is_taken:

@@ -10,6 +10,7 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -37,11 +38,9 @@ def as_path(text: str) -> Path:
     """An absolute path. On a bucket it is Orbax's kind, which has the methods that we use."""
     if not in_bucket(text):
         return Path(text).expanduser().absolute()
-    import fsspec
     from etils import epath
 
-    # Remembered listings would hide what other hosts and TensorStore write.
-    fsspec.config.conf.setdefault("gcs", {}).setdefault("cache_timeout", 0)
+    import_module("orpo_exp.storage.bucket")
     return cast(Path, epath.Path(text))
 
 
@@ -71,6 +70,26 @@ def copy_files(source: Path, target: Path, but: Iterable[str] = ()) -> None:
                 shutil.copyfileobj(reader, writer, _BLOCK)
 
 
+def files_below(folder: Path) -> list[str]:
+    """By their relative names."""
+    names = []
+    for item in folder.iterdir() if folder.is_dir() else ():
+        is_folder = item.is_dir() and (in_bucket(item) or not item.is_symlink())
+        names += [f"{item.name}/{name}" for name in files_below(item)] if is_folder else [item.name]
+    return sorted(names)
+
+
+def move_folder(source: Path, target: Path) -> None:
+    """Buckets and gcsfuse can't rename a folder, so there it is copied and then removed."""
+    if not in_bucket(source):
+        shutil.move(source, target)
+        return
+    for name in files_below(source):
+        with (source / name).open("rb") as reader, (target / name).open("wb") as writer:
+            shutil.copyfileobj(reader, writer, _BLOCK)
+    remove_folder(source)
+
+
 @contextmanager
 def replacing_folder(target: Path) -> Iterator[Path]:
     """Locally, the old folder stays until the new one is whole. A bucket is written in place."""
@@ -85,8 +104,8 @@ def replacing_folder(target: Path) -> Iterator[Path]:
     try:
         yield draft
         if target.exists():
-            target.rename(old)
-        draft.rename(target)
+            move_folder(target, old)
+        move_folder(draft, target)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     remove_folder(old)

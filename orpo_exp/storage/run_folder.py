@@ -8,8 +8,11 @@ import os
 import platform
 import re
 import time
+import traceback
 from collections.abc import Callable, Iterable
-from functools import cache
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from functools import cache, cached_property, partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -17,8 +20,10 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from orpo_exp.console import warn
 from orpo_exp.errors import OrpoError
 from orpo_exp.parallel import hosts
+from orpo_exp.storage.ownership import OUTPUTS, Written
 from orpo_exp.storage.paths import (
     in_bucket,
     make_folder,
@@ -29,7 +34,7 @@ from orpo_exp.storage.paths import (
     write_jsonl,
     write_text,
 )
-from orpo_exp.storage.summary import FORMAT_VERSION, Summary
+from orpo_exp.storage.summary import FORMAT_VERSION, Status, Summary
 
 SWEEP_FILE = "sweep.json"
 SAMPLES_FILE = "samples.jsonl"
@@ -41,19 +46,53 @@ _TRAINING_FILES = (
     *("checkpoints", "metrics.jsonl", "export", "base", "config.yaml", "evaluations"),
     *(SWEEP_FILE, SAMPLES_FILE, REFERENCE_FILE),
 )
+_SPARE_SUMMARY, _SPARE_METRICS, _SPARE_CONFIG = ".summary.json", ".metrics.jsonl", ".config.yaml"
 _UPLOAD_SECONDS = 30  # A bucket has no append, so there the whole log is sent this often.
 
 
+class DamagedFile(OrpoError):
+    pass
+
+
 class RunFolder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, summary: Summary | None = None) -> None:
+        """`summary` stands in for one that can't be read."""
         self.path = path
         self.checkpoints = path / "checkpoints"
         self.base = path / "base"
         self.export = path / "export"
         self.metrics_file = path / "metrics.jsonl"
-        self.summary = _read_summary(path / "summary.json")
-        self.metrics = self.read_lines("metrics.jsonl") if self.summary.is_training_run else []
+        self.summary = summary or self._read_summary()
+        self.metrics = self._read_metrics() if self.summary.is_training_run else []
         self._uploaded = time.monotonic()
+
+    @cached_property
+    def written(self) -> Written:
+        return Written(self.path, "sweep" if self.holds_sweep else self.summary.task)
+
+    def _read_summary(self) -> Summary:
+        try:
+            return _read_summary(self.path / "summary.json")
+        except DamagedFile:
+            if not (self.path / _SPARE_SUMMARY).exists():
+                raise
+        warn(f"{self.path / 'summary.json'} is damaged, so its spare copy is used.")
+        return _read_summary(self.path / _SPARE_SUMMARY)
+
+    def _read_metrics(self) -> list[dict[str, Any]]:
+        """The spare copy is from the last checkpoint, so the log can only be shorter by damage."""
+        spare: list[dict[str, Any]] = []
+        with suppress(OrpoError):
+            spare = self.read_lines(_SPARE_METRICS)
+        try:
+            lines = self.read_lines(self.metrics_file.name)
+        except OrpoError:
+            if not spare:
+                raise
+            lines = []
+        if len(lines) < len(spare):
+            warn(f"{self.metrics_file} has lost lines, so its spare copy is used.")
+        return max(lines, spare, key=len)
 
     @property
     def holds_sweep(self) -> bool:
@@ -75,15 +114,28 @@ class RunFolder:
         """Process 0 calls `action` with the path of `name`, and the others wait for it."""
         with hosts.together(f"wrote {name}"):
             if hosts.is_main():
-                action(self.path / name)
+                if any(fnmatchcase(name, own) for names in OUTPUTS.values() for own in names):
+                    self.written.write(name, action)
+                else:
+                    action(self.path / name)
+
+    def keep_traceback(self, error: BaseException) -> None:
+        with suppress(Exception):  # The storage may be what failed.
+            text = "".join(traceback.format_exception(error))
+            name = f"traceback_{hosts.index()}.txt" if hosts.index() else "traceback.txt"
+            if hosts.index():
+                write_text(self.path / name, text)
+            else:
+                self.written.write(name, partial(write_text, text=text))
 
     def start_summary(self, **fields: Any) -> None:
+        _ = self.written  # What is ours follows from the summary that is about to go.
         self.summary = Summary()
         self.update_summary(**fields)
 
     def update_summary(self, **changes: Any) -> None:
         self._change_summary(changes)
-        self.write_value("summary.json", self.summary.as_dict())
+        self.write("summary.json", self._write_summary)
 
     def record_ending(self, **changes: Any) -> None:
         """Write the summary and the metrics with no barrier, because another host may be gone."""
@@ -92,7 +144,12 @@ class RunFolder:
             try:
                 self._flush(self.metrics_file)
             finally:
-                write_json(self.path / "summary.json", self.summary.as_dict())
+                self._write_summary(self.path / "summary.json")
+
+    def _write_summary(self, file: Path) -> None:
+        write_json(file, self.summary.as_dict())
+        if self.summary.is_training_run:
+            write_json(self.path / _SPARE_SUMMARY, self.summary.as_dict())
 
     def _change_summary(self, changes: dict[str, Any]) -> None:
         stamp = {"format_version": FORMAT_VERSION, "versions": _versions()}
@@ -100,10 +157,13 @@ class RunFolder:
 
     def write_config(self, tree: dict[str, Any]) -> None:
         text = yaml.dump(json.loads(json.dumps(tree)), Dumper=_ConfigDumper, sort_keys=False)
-        self.write("config.yaml", lambda file: write_text(file, text))
+        for name in (_SPARE_CONFIG, "config.yaml"):
+            self.write(name, partial(write_text, text=text))
 
     def read_config(self) -> dict[str, Any]:
-        return yaml.safe_load((self.path / "config.yaml").read_text(encoding="utf-8"))
+        """The run's own, even if the user has edited `config.yaml` for their next one."""
+        name = _SPARE_CONFIG if (self.path / _SPARE_CONFIG).exists() else "config.yaml"
+        return yaml.safe_load((self.path / name).read_text(encoding="utf-8"))
 
     def write_value(self, name: str, value: Any) -> None:
         self.write(name, lambda file: write_json(file, value))
@@ -138,6 +198,7 @@ class RunFolder:
     def flush_metrics(self) -> None:
         """Before a checkpoint: a run that resumes from it will not log those steps again."""
         self.write(self.metrics_file.name, self._flush)
+        self.write_lines(_SPARE_METRICS, self.metrics)
 
     def _flush(self, file: Path) -> None:
         if in_bucket(file):
@@ -150,7 +211,11 @@ class RunFolder:
     def rewind(self, step: int) -> None:
         """Forget the steps after `step`, which are about to run again."""
         self.metrics = [line for line in self.metrics if line["step"] <= step]
-        self.write_lines(self.metrics_file.name, self.metrics)
+        logged = sum(line["split"] == "train" for line in self.metrics)
+        if logged < step:
+            warn(f"{self.metrics_file} lacks {step - logged} of the first {step} steps' metrics.")
+        for name in (_SPARE_METRICS, self.metrics_file.name):
+            self.write_lines(name, self.metrics)
         stop = self.summary.stopped_early
         ended = {"stopped_early": None} if stop and stop.step != step else {}
         self.update_summary(step=step, **ended)
@@ -214,7 +279,7 @@ def _read_summary(file: Path) -> Summary:
 
 
 def _not_ours(file: Path) -> OrpoError:
-    return OrpoError(f"{file} is damaged, or not one of ours. Choose another run_dir.")
+    return DamagedFile(f"{file} is damaged, or not one of ours. Choose another run_dir.")
 
 
 @cache
@@ -226,3 +291,11 @@ def _versions() -> dict[str, str | None]:
             return None
 
     return {"python": platform.python_version()} | {n: installed(n) for n in _LIBRARIES.split()}
+
+
+def open_trial(path: Path) -> RunFolder:
+    """One trial's damage must not end its sweep."""
+    try:
+        return RunFolder(path)
+    except DamagedFile as damage:
+        return RunFolder(path, Summary(status=Status.FAILED, error=str(damage)))

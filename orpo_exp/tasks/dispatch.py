@@ -2,10 +2,12 @@
 
 from dataclasses import asdict
 from importlib import import_module
+from pathlib import Path
 
 from orpo_exp import registry
 from orpo_exp.config.settings import Config, flatten
-from orpo_exp.errors import OrpoError
+from orpo_exp.config.values import listed_paths
+from orpo_exp.errors import Interrupted, OrpoError
 from orpo_exp.parallel import hosts, stopping
 from orpo_exp.storage.lock import claim
 from orpo_exp.storage.paths import as_path
@@ -42,7 +44,13 @@ def run_job(job: Job) -> RunFolder:
                 folder = RunFolder(path)
                 _refuse_overwriting(config, folder)
             with hosts.together("task done"):
-                task(job, folder)
+                try:
+                    task(job, folder)
+                except (OrpoError, Interrupted):
+                    raise
+                except Exception as error:
+                    folder.keep_traceback(error)
+                    raise
     return folder
 
 
@@ -85,3 +93,6 @@ def _refuse_overwriting(config: Config, folder: RunFolder) -> None:
             f"run_dir {folder.path} holds a training run, which task={config.task} would spoil. "
             f"Choose another run_dir; the run's model is model.path={folder.export}."
         )
+    data = config.data
+    named = [*listed_paths(data.path), *listed_paths(data.eval_path or ""), data.chat_template]
+    folder.written.refuse_others(config.task, [Path(name).expanduser() for name in named])

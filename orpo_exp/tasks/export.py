@@ -67,10 +67,10 @@ def export_run(
     }
     with hosts.together("exported"):
         if lora is None:
-            export_model(params, base, folder.export, dtype, texts, programs)
+            export_model(params, base, folder.written, dtype, texts, programs)
         else:
             start = start or _frozen_model(folder, config)
-            export_lora(params, lora, start, base, folder.export, dtype, texts, programs)
+            export_lora(params, lora, start, base, folder.written, dtype, texts, programs)
     folder.update_summary(export=Exported(step=step, dtype=dtype))
     return step
 

@@ -1,6 +1,8 @@
 """What a task is given."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from orpo_exp.config.settings import Config
@@ -19,7 +21,7 @@ class Shared:
 @dataclass(frozen=True)
 class Job:
     config: Config
-    resume_hint: str = "the same call, with run_dir={run_dir}"
+    resume_hint: Callable[[Path], str] = "the same call, with run_dir={}".format
     trial: Trial | None = None
     data: Any = None  # Rows from Python, which stand in for `data.path`.
     eval_data: Any = None

@@ -2,7 +2,6 @@
 
 import os
 import secrets
-import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -11,7 +10,7 @@ from typing import Any
 from orpo_exp.config.settings import Config
 from orpo_exp.console import notice, say
 from orpo_exp.data.template import model_template
-from orpo_exp.errors import Diverged, Interrupted, explain, first_line
+from orpo_exp.errors import Diverged, Interrupted, Outage, explain, first_line
 from orpo_exp.hf.export import save_base
 from orpo_exp.hf.model_card import earlier_stages
 from orpo_exp.hf.tokenizer_files import copy_tokenizer
@@ -71,7 +70,7 @@ def run_info(job: Job, config: Config, folder: RunFolder) -> RunInfo:
 @contextmanager
 def recorded(job: Job, config: Config, folder: RunFolder) -> Iterator[Tracker]:
     """Starts the tracker, and sees that the folder and the tracker learn how the run ended."""
-    resume_hint = job.resume_hint.replace("{run_dir}", shlex.quote(str(folder.path)))
+    resume_hint = job.resume_hint(folder.path)
     say(f"To resume this run: {resume_hint}")
     tracker = Tracker()
     try:
@@ -80,14 +79,16 @@ def recorded(job: Job, config: Config, folder: RunFolder) -> Iterator[Tracker]:
         yield tracker
         _record_ending(folder, Status.FINISHED)
     except (Interrupted, KeyboardInterrupt) as stop:
-        _record_ending(folder, Status.INTERRUPTED)
+        with suppress(Outage):
+            _record_ending(folder, Status.INTERRUPTED)
         stop.args = (f"{str(stop) or 'Stopped.'} To resume: {resume_hint}",)
         if isinstance(stop, KeyboardInterrupt) and hosts.count() == 1:
             raise Interrupted(*stop.args) from None
         raise
     except Exception as error:
         status = Status.DIVERGED if isinstance(error, Diverged) else Status.FAILED
-        with suppress(OSError):  # The disk may be what failed.
+        folder.keep_traceback(error)
+        with suppress(OSError, Outage):  # The disk may be what failed.
             _record_ending(folder, status, error=explain(error) or first_line(error))
         raise
     finally:

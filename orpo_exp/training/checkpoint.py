@@ -1,8 +1,12 @@
 """Asynchronous Orbax checkpoints. They hold arrays and checksums, and restore onto any mesh."""
 
+import re
 import shutil
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cache
+from itertools import count
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -11,37 +15,71 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from orpo_exp.errors import OrpoError, first_line, is_out_of_memory
+from orpo_exp.errors import OrpoError, Outage, causes, first_line, full_disk, is_out_of_memory
 from orpo_exp.parallel import hosts
 from orpo_exp.parallel.mesh import LEAF_BY_LEAF, place
 from orpo_exp.parallel.programs import Programs
-from orpo_exp.storage.paths import in_bucket, read_json, remove_folder
+from orpo_exp.storage.paths import in_bucket, move_folder, read_json, remove_folder
 from orpo_exp.training.state import TrainState
 from orpo_exp.types import Params
 
 Keep = Callable[[list[int]], set[int]]
 # Far above any trained weight. Larger ones overflow the norms, and the loss can stay finite.
 LARGEST_WEIGHT = 1e5
+_SAVE_SECONDS = 24 * 3600  # Our own limit on an outage ends a save that can't finish.
+# TensorStore raises ValueErrors, and tells their kind by a status at the start.
+_PASSING = re.compile(r"(UNAVAILABLE|ABORTED|DEADLINE_EXCEEDED): ")
+_FORBIDDEN = re.compile(r"(PERMISSION_DENIED|UNAUTHENTICATED): ")
 
 
 class Damaged(OrpoError):
     pass
 
 
+@cache
 def _orbax() -> Any:
     """It takes seconds to import, which a new run's first step shouldn't wait for."""
     import orbax.checkpoint
+    from etils import epath
 
+    kind = type(epath.Path("."))
+    theirs = kind.glob
+
+    def glob(folder: Any, pattern: str) -> Any:
+        """etils takes the folder's own name for a pattern too, and finds nothing under `[v2]`."""
+        return (
+            theirs(folder, pattern) if in_bucket(folder) else map(kind, Path(folder).glob(pattern))
+        )
+
+    kind.glob = glob  # type: ignore[method-assign, assignment]
     return orbax.checkpoint
 
 
-class _KeepPolicy:
-    def __init__(self, keep: Keep) -> None:
-        self.keep = keep
+@contextmanager
+def _sorted_errors() -> Iterator[None]:
+    """Orbax wraps every error in another. This raises a fault of the storage as its own type."""
+    try:
+        yield
+    except Exception as error:
+        for cause in causes(error):
+            if isinstance(cause, Outage):
+                raise Outage(*cause.args) from error
+            if _PASSING.match(str(cause)) and isinstance(cause, ValueError):
+                raise Outage(f"The storage fails ({first_line(cause)[:160]}).") from error
+            if _FORBIDDEN.match(str(cause)):
+                raise PermissionError(first_line(cause)) from error
+        raise
 
-    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
-        kept = self.keep([checkpoint.step for checkpoint in checkpoints])
-        return [checkpoint.step in kept for checkpoint in checkpoints]
+
+def _is_damage(error: Exception) -> bool:
+    """Only missing or corrupt data is. Any other fault may pass, and the checkpoint stays."""
+    is_storage = any(
+        isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError)
+        for cause in causes(error)
+    )
+    return not (
+        isinstance(error, Outage) or is_storage or is_out_of_memory(error) or full_disk(error)
+    )
 
 
 class Checkpoints:
@@ -50,6 +88,8 @@ class Checkpoints:
     def __init__(self, folder: Path, programs: Programs, keep: Keep = set) -> None:
         self.folder, self._keep = folder if in_bucket(folder) else folder.resolve(), keep
         self._manager: Any = None
+        self._steps: list[int] | None = None
+        self._unconfirmed: tuple[int, list[str]] | None = None  # The last save's step and items.
         self._examine = programs.get(_jit_examine)
 
     def __enter__(self) -> "Checkpoints":
@@ -61,7 +101,7 @@ class Checkpoints:
         if self._manager is None:
             return
         try:
-            with nullcontext() if error is None else hosts.deadline(error):
+            with nullcontext() if error is None else hosts.deadline(error), _sorted_errors():
                 self._manager.close()
         finally:
             if hosts.is_main() and not in_bucket(self.folder):  # They may be what fills the disk.
@@ -70,9 +110,9 @@ class Checkpoints:
 
     def steps(self) -> list[int]:
         """Those that are whole, or are being written by this run."""
-        if self._manager is not None:
-            return sorted(self._manager.all_steps())
-        return hosts.on_main("checkpoints listed", self._stored_steps)
+        if self._steps is None:
+            self._steps = hosts.on_main("checkpoints listed", self._stored_steps)
+        return sorted(self._steps)
 
     def _stored_steps(self) -> list[int]:
         return sorted(_orbax().utils.checkpoint_steps(self.folder)) if self.folder.exists() else []
@@ -83,9 +123,16 @@ class Checkpoints:
         is_sound, checksums = jax.device_get(self._examine(trees))
         if not is_sound:
             return False
+        self.wait()
+        steps = self.steps()
         if self._manager is None:
+            # Orbax would delete old checkpoints whether or not the new one can be read.
             options = ocp.CheckpointManagerOptions(
-                preservation_policy=_KeepPolicy(self._keep), cleanup_tmp_directories=True
+                cleanup_tmp_directories=True,
+                async_options=ocp.AsyncOptions(timeout_secs=_SAVE_SECONDS),
+                temporary_path_class=None
+                if self._can_rename()
+                else ocp.path.atomicity.CommitFileTemporaryPath,
             )
             # Weights barely compress, and trying takes time and a second copy of them.
             handlers = {name: ocp.PyTreeCheckpointHandler(use_compression=False) for name in trees}
@@ -95,17 +142,63 @@ class Checkpoints:
             )
         items = {name: ocp.args.PyTreeSave(tree) for name, tree in trees.items()}
         items["checksums"] = ocp.args.JsonSave(jax.tree.map(int, checksums))
-        self._manager.save(int(state.step), args=ocp.args.Composite(**items), force=True)
+        with _sorted_errors():
+            self._manager.save(int(state.step), args=ocp.args.Composite(**items), force=True)
+        self._steps, self._unconfirmed = [*steps, int(state.step)], (int(state.step), list(trees))
         return True
 
-    def raise_failure(self) -> None:
-        """Of a save in the background."""
-        if self._manager is not None:
-            self._manager.check_for_errors()
+    def poll(self) -> None:
+        """Raises the failure of a save in the background, and confirms one that has ended."""
+        if self._unconfirmed is not None:
+            with _sorted_errors():
+                self._manager.check_for_errors()
+            if not any(hosts.gather("saving?", self._manager.is_saving_in_progress())):
+                self.wait()
 
     def wait(self) -> None:
-        if self._manager is not None:
+        """Older checkpoints go only once the new one is known to open."""
+        if self._unconfirmed is None:
+            return
+        with _sorted_errors():
             self._manager.wait_until_finished()
+        (step, items), self._unconfirmed = self._unconfirmed, None
+        kept = self._keep(self.steps())
+        with hosts.together("checkpoint confirmed"):
+            if hosts.is_main():
+                self._confirm(self.folder / str(step), items)
+                for old in set(self.steps()) - kept:
+                    (self.folder / str(old) / "commit_success.txt").unlink(missing_ok=True)
+                    remove_folder(self.folder / str(old))
+        self._steps = sorted(kept)
+
+    def _confirm(self, folder: Path, items: list[str]) -> None:
+        try:
+            with _sorted_errors():
+                read_json(folder / "checksums" / "metadata")
+                for name in items:  # This opens every array, and reads none.
+                    _orbax().PyTreeCheckpointHandler().metadata(_as_theirs(folder / name))
+        except Exception as error:
+            if not _is_damage(error):
+                raise
+            raise OrpoError(
+                f"The checkpoint {folder} was written, but can't be read ({first_line(error)}). "
+                "Earlier ones are kept. Check that file system, or use another run_dir."
+            ) from error
+
+    def _can_rename(self) -> bool:
+        """Orbax knows that a bucket can't rename a folder, but not that gcsfuse can't."""
+
+        def probe() -> bool:
+            with tempfile.TemporaryDirectory(prefix=".probe", dir=self.folder.parent) as scratch:
+                Path(scratch, "a").mkdir()
+                Path(scratch, "a", "file").touch()
+                try:
+                    Path(scratch, "a").rename(Path(scratch, "b"))
+                except OSError:
+                    return False
+                return True
+
+        return in_bucket(self.folder) or hosts.on_main("rename tried", probe)
 
     def restore(self, step: int, like: TrainState) -> tuple[Params, Any]:
         """The trained weights and the optimiser's state. `like` gives shapes and shardings."""
@@ -123,27 +216,28 @@ class Checkpoints:
         return self._restore(step, {"params": like})["params"]
 
     def set_aside(self, step: int) -> None:
-        """Make room for saving this step again. A bucket can't rename it, so there it goes."""
-        folder, aside = self.folder / str(step), self.folder.parent / f"damaged_checkpoint_{step}"
+        """Make room for saving this step again. Nothing of it is lost."""
+        steps, name = self.steps(), f"damaged_checkpoint_{step}"
         with hosts.together("checkpoint set aside"):
             if hosts.is_main():
-                remove_folder(folder if in_bucket(folder) else aside)
-                if not in_bucket(folder):
-                    folder.rename(aside)
+                places = (self.folder.parent / (name + f"_{n}" * (n > 1)) for n in count(1))
+                move_folder(self.folder / str(step), next(p for p in places if not p.exists()))
+        self._steps = [other for other in steps if other != step]
 
     def _restore(self, step: int, like: dict[str, Any]) -> dict[str, Any]:
         # The bare handler waits for no other host, so one host's failure leaves none hanging.
         ocp, folder, fault = _orbax(), self.folder / str(step), None
         try:
-            stored = read_json(folder / "checksums" / "metadata")
-            found = {
-                name: ocp.StandardCheckpointHandler().restore(
-                    _as_theirs(folder / name), args=ocp.args.StandardRestore(tree)
-                )
-                for name, tree in like.items()
-            }
-        except Exception as error:  # Orbax wraps TensorStore's errors in plain Exceptions.
-            if is_out_of_memory(error):
+            with _sorted_errors():
+                stored = read_json(folder / "checksums" / "metadata")
+                found = {
+                    name: ocp.StandardCheckpointHandler().restore(
+                        _as_theirs(folder / name), args=ocp.args.StandardRestore(tree)
+                    )
+                    for name, tree in like.items()
+                }
+        except Exception as error:
+            if not _is_damage(error):
                 raise
             fault = first_line(error)
         fault = next(filter(None, hosts.gather("restored", fault)), None)

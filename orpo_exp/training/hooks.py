@@ -122,7 +122,7 @@ class Checkpointing(Hook):
         return step == self.config.export.step or recurs(step, self.config.train.checkpoint_every)
 
     def after_step(self, loop: Loop) -> None:
-        self.checkpoints.raise_failure()
+        self.checkpoints.poll()
         wanted, train = self.config.export.step, self.config.train
         if wanted == "best" and loop.is_due(train.eval_every):
             wanted = self.folder.best_step(self.folder.evaluations().keys() - {0}) or wanted

@@ -1,5 +1,6 @@
 """Fits the model and the data to the devices: compute type, LoRA, microbatch size and layout."""
 
+import os
 from dataclasses import replace
 from typing import Any
 
@@ -95,7 +96,9 @@ def with_device_defaults(config: Config) -> Config:
 def use_compile_cache(config: Config) -> None:
     """JAX's own variable wins. It may name a bucket, which a new slice then starts from."""
     # On CPUs only process 0 finds its programs there, and they must be the same as the others'.
-    is_uneven = hosts.count() > 1 and jax.default_backend() == "cpu"
+    # Only process 0 writes it, and on GPUs it would then skip the tuning that the others wait for.
+    is_shared = bool(os.environ.get("JAX_COMPILATION_CACHE_DIR"))
+    is_uneven = hosts.count() > 1 and jax.default_backend() in (["cpu"] + ["gpu"] * (not is_shared))
     if is_uneven or not config.train.compile_cache:
         jax.config.update("jax_enable_compilation_cache", False)
     elif not jax.config.values["jax_compilation_cache_dir"]:

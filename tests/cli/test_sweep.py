@@ -122,7 +122,15 @@ def test_a_launcher_plugin_runs_trials_and_with_nothing_held_out_none_is_ranked(
         ("sft", "finished", ""),
         ("simpo", "finished", ""),
     ]
-    files = {".lock", "leaderboard.csv", "report.html", "sweep.json", "trial_0", "trial_1"}
+    files = {
+        ".lock",
+        ".written.json",
+        "leaderboard.csv",
+        "report.html",
+        "sweep.json",
+        "trial_0",
+        "trial_1",
+    }
     assert {path.name for path in tmp_path.iterdir()} == files
 
 

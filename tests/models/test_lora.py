@@ -13,6 +13,7 @@ from orpo_exp.hf.table import entries
 from orpo_exp.models.architecture import by_name, nested
 from orpo_exp.models.lora import factor, module_name
 from orpo_exp.parallel.mesh import place
+from orpo_exp.storage.ownership import Written
 from tests import tiny
 from tests.helpers import (
     PROGRAMS,
@@ -60,7 +61,7 @@ def test_adapter_and_merged_model_score_as_peft_does(name, tmp_path):
     (tmp_path / "base").mkdir()
     base = type(folder)("base", tmp_path / "base", None, folder.config)
     export_lora(
-        params, architecture.lora, folder, base, tmp_path / "export", "float32", {}, PROGRAMS
+        params, architecture.lora, folder, base, Written(tmp_path, None), "float32", {}, PROGRAMS
     )
     saved = load_file(tmp_path / "export" / "adapter" / "adapter_model.safetensors")
     assert saved.keys() == theirs.keys()

@@ -28,9 +28,14 @@ def load(path):
 
 
 def save(params, folder, target, dtype="float32"):
-    writer.write_model(
-        their_shapes(folder), trained_tensors(params, folder, PROGRAMS), dtype, target
+    tensors, files = (
+        trained_tensors(params, folder, PROGRAMS),
+        writer.shard_files(their_shapes(folder), dtype),
     )
+    for name, shapes in files.items():
+        writer.write_file(shapes, tensors, dtype, target / name)
+    if len(files) > 1:
+        (target / writer.INDEX_FILE).write_text(json.dumps(writer.shard_index(files, dtype)))
 
 
 def same_params(left, right):

@@ -4,27 +4,30 @@ Google's clients look for a cloud metadata address, so the test runs itself agai
 namespace that has only loopback.
 """
 
+import asyncio
+import errno
 import fcntl
 import json
 import os
 import shutil
 import socket
-import struct
 import subprocess
 import sys
+import time
 from contextlib import nullcontext
 
 import pytest
 from safetensors.numpy import load
 
-from orpo_exp.errors import OrpoError
+from orpo_exp.errors import OrpoError, Outage
 from orpo_exp.storage import lock
-from tests.fake_store import FakeStore
+from orpo_exp.storage.bucket import PatientFileSystem
+from tests.fake_store import FakeStore, isolate
 from tests.helpers import arguments, command, finish, metrics, on_hosts, run, start, weights
 
 SETTINGS = (
-    "train.steps=40 train.batch_size=6 optim.lr=1e-3 optim.schedule=constant loss=dpo "
-    "data.eval_fraction=0.3 train.checkpoint_every=10 train.keep_checkpoints=1"
+    "train.steps=12 train.batch_size=6 optim.lr=1e-3 optim.schedule=constant loss=dpo "
+    "data.eval_fraction=0.3 train.checkpoint_every=4 train.keep_checkpoints=1"
 )
 ISOLATE = ["unshare", "--map-root-user", "--net"]
 
@@ -52,25 +55,15 @@ def test_a_run_on_a_bucket(model, pairs, tmp_path, request):
 
 
 def check_a_run(model, pairs, tmp_path):
-    with socket.socket() as probe:  # A new namespace's loopback is down.
-        fcntl.ioctl(probe, 0x8914, struct.pack("16sH14x", b"lo", 0x41))
-    store = FakeStore()
-    redirected = {
-        "STORAGE_EMULATOR_HOST": store.url,
-        "TENSORSTORE_GCS_HTTP_URL": store.url,
-        "NO_GCE_CHECK": "true",
-        "FSSPEC_GCS_TOKEN": "anon",
-        "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
-        "cwd": tmp_path,
-    }
+    store, redirected = isolate(), {"cwd": tmp_path}
     words = arguments("gs://bucket/run", model, pairs, SETTINGS, "tracker=wandb")
 
     killed = start(*words, **redirected)
-    while killed.poll() is None and not any("checkpoints/20/" in name for name in [*store.objects]):
-        with pytest.raises(subprocess.TimeoutExpired):
-            killed.wait(0.01)
+    while killed.poll() is None and not any("checkpoints/8/" in name for name in [*store.objects]):
+        time.sleep(0.01)
     killed.kill()
     finish(killed, -9)
+    store.trigger = ("GET", "/params/", 3)
     assert "Resuming after step" in on_hosts(*words, **redirected)[0]
 
     local = run(tmp_path / "local", model, pairs, SETTINGS)
@@ -81,8 +74,8 @@ def check_a_run(model, pairs, tmp_path):
         assert value == pytest.approx(weights(local)[name], abs=1e-3)
     assert json.loads(store.read("run/summary.json"))["status"] == "finished"
     assert b"<svg" in store.read("run/report.html")
-    assert {name.split("/")[2] for name in store.objects if "/checkpoints/" in name} == {"40"}
-    assert store.unsupported == []
+    assert {name.split("/")[2] for name in store.objects if "/checkpoints/" in name} == {"12"}
+    assert (store.unsupported, store.trigger) == ([], None)
     assert [path.name for path in tmp_path.iterdir()] == ["local"]
 
     scored = arguments("gs://bucket/scores", "gs://bucket/run/export", pairs, "task=eval")
@@ -103,3 +96,28 @@ def test_a_lease_refuses_a_second_job_only_while_the_first_lives(is_alive, tmp_p
     ):
         assert (tmp_path / ".lease").read_text() != "left by a killed job"
     assert not (tmp_path / ".lease").exists()
+
+
+def test_an_outage_is_waited_out_up_to_the_limit(monkeypatch):
+    """An anonymous client with an address of its own asks no other server."""
+    store, sleep = FakeStore(), asyncio.sleep
+    monkeypatch.setattr(asyncio, "sleep", lambda seconds: sleep(seconds / 1000))
+    client = PatientFileSystem(token="anon", endpoint_url=store.url, project="p")
+    store.down_until = time.monotonic() + 0.5  # Some fifteen times gcsfs's own patience.
+    client.pipe_file("bucket/a", b"kept")
+    assert store.read("a") == b"kept"
+    monkeypatch.setenv("ORPO_EXP_OUTAGE_SECONDS", "0.2")
+    store.down_until = time.monotonic() + 60
+    with pytest.raises(Outage, match=r"failed for 0\.2 s"):
+        client.exists("bucket/b")
+
+
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])
+def test_a_file_system_with_no_locks_gets_the_lease(number, tmp_path, monkeypatch):
+    def flock(*_):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    with lock.claim(str(tmp_path / "run")):
+        assert (tmp_path / "run" / ".lease").exists()
+    assert not (tmp_path / "run").exists()

@@ -116,12 +116,14 @@ def test_the_offline_wandb_run_holds_every_metric_and_the_config(finished):
 
 
 def test_wandb_goes_online_only_with_a_login(tmp_path, monkeypatch):
-    theirs = SimpleNamespace(mode="online", base_url="https://wandb.invalid")
+    theirs = SimpleNamespace(
+        mode="online", base_url="https://wandb.invalid", api_key=None, identity_token_file=None
+    )
     for variable in ("WANDB_MODE", "WANDB_API_KEY"):
         monkeypatch.delenv(variable, raising=False)
     monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
     assert pick_mode(None, theirs) == "offline"
-    (tmp_path / "netrc").write_text("machine wandb.invalid login user password key")
+    (tmp_path / "netrc").write_text("machine wandb.invalid login user password " + "0" * 40)
     assert pick_mode(None, theirs) == "online"
     assert pick_mode("offline", theirs) == "offline"
 

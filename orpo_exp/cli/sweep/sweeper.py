@@ -1,7 +1,6 @@
 """Runs a sweep's trials through Hydra's launcher, and keeps the record that resumes them."""
 
 import os
-import secrets
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -17,7 +16,8 @@ from orpo_exp.cli.arguments import Arguments
 from orpo_exp.cli.compose import to_config, with_tuning
 from orpo_exp.cli.experiment import FILE_GROUP
 from orpo_exp.cli.outcome import Outcome
-from orpo_exp.cli.overrides import as_typed, key_of, quote, spell
+from orpo_exp.cli.overrides import as_typed, key_of, literal, spell
+from orpo_exp.cli.sweep.record import Settings, Trial, add_trial, is_same, open_record, point_of
 from orpo_exp.cli.sweep.space import Point, Space
 from orpo_exp.config.settings import Config, flatten
 from orpo_exp.console import say
@@ -26,8 +26,8 @@ from orpo_exp.parallel import hosts, stopping
 from orpo_exp.reporting.ranking import merit
 from orpo_exp.storage.lock import claim
 from orpo_exp.storage.paths import make_folder, write_json
-from orpo_exp.storage.run_folder import SWEEP_FILE, RunFolder, read_versioned
-from orpo_exp.storage.summary import FORMAT_VERSION, Status
+from orpo_exp.storage.run_folder import SWEEP_FILE, DamagedFile, RunFolder
+from orpo_exp.storage.summary import Status
 from orpo_exp.tasks.dispatch import check_code, join_hosts
 
 _OF_THE_SWEEP = ("sweep", "run_dir", "hydra", "distributed")  # No part of a trial on its own.
@@ -50,6 +50,7 @@ class TrialSweeper(Sweeper):
     def setup(self, *, hydra_context: Any, task_function: Any, config: DictConfig) -> None:
         self.loader, self.master = hydra_context.config_loader, config
         self.runner = task_function
+        self._composed: dict[tuple[str, ...], DictConfig] = {}
         self.starter = Plugins.instance().instantiate_launcher(
             hydra_context=hydra_context, task_function=task_function, config=config
         )
@@ -67,7 +68,8 @@ class TrialSweeper(Sweeper):
         ):
             plan = {"the swept values": first, "hydra.sweeper.trials": self.searched}
             hosts.require_same("sweeps compared", plan)
-            self.path, self.record = path, hosts.on_main("sweep read", lambda: _open_record(path))
+            self.path, self.record = path, hosts.on_main("sweep read", lambda: open_record(path))
+            self.earlier = len(self.record["trials"])
             try:
                 outcomes = self._search(self.searched) if self.searched else self._launch(first)
             finally:
@@ -98,54 +100,82 @@ class TrialSweeper(Sweeper):
     def _search(self, count: int) -> list[Outcome]:
         results: list[tuple[Point, float]] = []
         outcomes = []
+        known = [
+            trial
+            for trial in self.record["trials"]
+            if (point := point_of(trial)).keys() == self.space.swept.keys()
+            if is_same(trial, point, self._settings(point))
+        ]
         for number in range(count):
-            known = self.record["trials"][number:]
-            point = known[0]["swept"] if known else self.space.suggest(results, self.seed)
-            trial = known[0] if known else self._add(point)
-            outcomes += self._run([trial], number, count)
+            is_known = number < len(known)
+            point = point_of(known[number]) if is_known else self.space.suggest(results, self.seed)
+            trial = known[number] if is_known else self._add(point, self._settings(point))
+            outcomes += self._run([(trial, point)], number, count)
             folder = self.path / trial["name"]
             results.append((point, hosts.on_main("trial ranked", partial(merit, folder))))
         return outcomes
 
     def _launch(self, points: list[Point]) -> list[Outcome]:
-        known = {frozenset(trial["swept"].items()): trial for trial in self.record["trials"]}
-        trials = [known.get(frozenset(p.items())) or self._add(p) for p in points]
-        return self._run(trials, 0, len(trials))
+        trials: dict[str, tuple[Trial, Point]] = {}
+        for point in points:
+            settings = self._settings(point)
+            free = (trial for trial in self.record["trials"] if trial["name"] not in trials)
+            trial = next((t for t in free if is_same(t, point, settings)), None) or self._add(
+                point, settings
+            )
+            trials[trial["name"]] = (trial, point)
+        return self._run(list(trials.values()), 0, len(trials))
 
-    def _add(self, point: Point) -> dict[str, Any]:
-        self.record["trials"].append(
-            {"name": f"trial_{len(self.record['trials'])}", "swept": point}
-        )
-        return self.record["trials"][-1]
+    def _add(self, point: Point, settings: Settings) -> Trial:
+        return add_trial(self.record["trials"], point, settings, self.earlier)
 
-    def _run(self, trials: list[dict[str, Any]], done: int, count: int) -> list[Outcome]:
-        jobs = []
-        for number, trial in enumerate(trials, done + 1):
-            folder, overrides = self.path / trial["name"], self._overrides(trial["swept"])
+    def _settings(self, point: Point) -> Settings:
+        tree: Any = OmegaConf.to_container(self._compose(self._overrides(point)), resolve=True)
+        return {
+            k: v for k, v in flatten(tree).items() if not k.startswith(("plan.", *_OF_THE_SWEEP))
+        }
+
+    def _run(self, trials: list[tuple[Trial, Point]], done: int, count: int) -> list[Outcome]:
+        jobs, commands = [], []
+        for number, (trial, point) in enumerate(trials, done + 1):
+            folder, overrides = self.path / trial["name"], self._overrides(point)
             label = " ".join(f"{key}={value}" for key, value in trial["swept"].items())
             about = {"group": self.record["group"], "label": label or trial["name"]}
             about["place"] = f"{number} of {count}"
-            jobs.append([*self._tuned(overrides), f"run_dir={quote(str(folder))}"])
-            jobs[-1] += [f"+hydra.sweeper.trial.{key}={quote(text)}" for key, text in about.items()]
-            trial["command"] = self._command(overrides)
-        hosts.on_main("sweep written", lambda: write_json(self.path / SWEEP_FILE, self.record))
-        first_number = self.record["trials"].index(trials[0])
+            jobs.append([*self._tuned(overrides), f"run_dir={literal(str(folder))}"])
+            jobs[-1] += [
+                f"+hydra.sweeper.trial.{key}={literal(text)}" for key, text in about.items()
+            ]
+            commands.append(self._command(overrides))
+            trial.setdefault("command", commands[-1])
+        self._write_record()
+        first_number = self.record["trials"].index(trials[0][0])
         outcomes = [result.return_value for result in self.starter.launch(jobs, first_number)]
         for outcome in outcomes:
             if outcome.exit_status == EXIT_INTERRUPTED:
                 raise Interrupted("The sweep is stopped. The same command and run_dir resume it.")
-        for trial, outcome in zip(trials, outcomes, strict=True):
+        for (trial, _), outcome, command in zip(trials, outcomes, commands, strict=True):
             if outcome.exit_status:
                 _mark_failed(self.path / trial["name"], outcome.message)
+            else:  # A refused command must not stand as the one that reproduces a trial.
+                trial["command"] = command
+        self._write_record()
         return outcomes
+
+    def _write_record(self) -> None:
+        trials = [{k: v for k, v in t.items() if k != "ran_with"} for t in self.record["trials"]]
+        record = self.record | {"trials": trials}
+        hosts.on_main("sweep written", lambda: write_json(self.path / SWEEP_FILE, record))
 
     def _overrides(self, point: Point) -> list[str]:
         fixed = [line for line in self.space.fixed if not line.startswith("run_dir=")]
         return [*fixed, *(f"{key}={value}" for key, value in point.items())]
 
     def _load(self, overrides: list[str]) -> DictConfig:
-        run_dir = f"run_dir={quote(str(self.master.run_dir))}"
-        return self.loader.load_sweep_config(self.master, [*overrides, run_dir])
+        run_dir = f"run_dir={literal(str(self.master.run_dir))}"
+        if (key := tuple(overrides)) not in self._composed:
+            self._composed[key] = self.loader.load_sweep_config(self.master, [*overrides, run_dir])
+        return self._composed[key]
 
     def _tuned(self, overrides: list[str]) -> list[str]:
         return with_tuning(overrides, self._load)
@@ -176,19 +206,20 @@ class TrialSweeper(Sweeper):
         return bool(hydra.sweeper.params or hydra.sweeper.trials)
 
 
-def _open_record(path: Path) -> dict[str, Any]:
-    if (path / "summary.json").exists():
-        raise OrpoError(f"run_dir {path} holds a single job, not a sweep. Choose another run_dir.")
-    new = {"format_version": FORMAT_VERSION, "group": f"{path.name}-{secrets.token_hex(2)}"}
-    return read_versioned(path / SWEEP_FILE) or new | {"trials": []}
-
-
 def _mark_failed(path: Path, message: str) -> None:
     """For a trial that was refused before it began. Any other has its own summary."""
-    if not hosts.on_main("trial read", lambda: RunFolder(path).summary.is_training_run):
+    if not hosts.on_main("trial read", lambda: _has_a_result(path)):
         folder = RunFolder(path)
         folder.write("", make_folder)
         folder.start_summary(task="train", status=Status.FAILED, error=message)
+
+
+def _has_a_result(path: Path) -> bool:
+    try:
+        summary = RunFolder(path).summary
+    except DamagedFile:  # The user may yet mend it.
+        return True
+    return summary.is_training_run or summary.status == Status.FINISHED
 
 
 def _remove_if_empty(folder: str) -> None:

@@ -1,7 +1,8 @@
 """Runs one trial of a sweep, in whichever process the launcher chose."""
 
-import shlex
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
@@ -10,6 +11,7 @@ from omegaconf import DictConfig
 from orpo_exp.cli.arguments import Arguments
 from orpo_exp.cli.compose import to_config
 from orpo_exp.cli.outcome import Outcome, reporting_errors
+from orpo_exp.cli.overrides import typed_run_dir
 from orpo_exp.console import say
 from orpo_exp.errors import EXIT_INTERRUPTED, OrpoError
 from orpo_exp.parallel import stopping
@@ -29,10 +31,11 @@ class TrialRunner:
     eval_data: Any = None
     shared: Shared = field(default_factory=Shared)
 
-    @property
-    def again(self) -> str:
-        """What resumes the job, if a `run_dir` follows it."""
-        return self.arguments.again() if self.arguments else "the same call, with"
+    def resume_hint(self, is_trial: bool, run_dir: Path) -> str:
+        folder = run_dir.parent if is_trial else run_dir
+        if self.arguments is None:
+            return f"the same call, with run_dir={folder}"
+        return f"{self.arguments.again()} {typed_run_dir(folder)}"
 
     def __call__(self, composed: DictConfig) -> Outcome:
         """Errors stop here, so that a failed trial frees its model and the sweep goes on."""
@@ -44,10 +47,10 @@ class TrialRunner:
         if stopping.is_asked():
             return Outcome(EXIT_INTERRUPTED)
         say(f"\n== {folder.name} ({trial.place}): {trial.label}")
-        resume = f"{self.again} run_dir={shlex.quote(str(folder.parent))}"
-        rest = (resume, trial, self.data, self.eval_data, self.shared)
+        rest = (partial(self.resume_hint, True), trial, self.data, self.eval_data, self.shared)
         outcome = reporting_errors(lambda: run_job(Job(to_config(composed), *rest)))
         if outcome.exit_status == EXIT_INTERRUPTED:
             stopping.requested.set()
+            stopping.pass_on()
         release_memory()
         return outcome

@@ -1,11 +1,10 @@
 """Weights & Biases. It is offline unless the user is logged in or asks, and it never prompts."""
 
-import netrc
 import os
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from urllib.parse import urlparse
 
 from orpo_exp.config.settings import TrackerSettings
 from orpo_exp.console import say, warn
@@ -67,7 +66,9 @@ def _start(settings: TrackerSettings, run: RunInfo) -> Any:
     except (wandb.Error, ValueError) as error:
         raise _refusal("W&B didn't start", error) from error
     if started.offline:
-        say(f"W&B is offline. To upload this run: wandb sync {os.path.dirname(started.dir)}")
+        own = shlex.quote(run.id)
+        starts = shlex.quote(os.path.dirname(os.path.dirname(started.dir)))
+        say(f"W&B is offline. To upload this run: wandb sync {starts}/offline-run-*-{own}")
     elif mode == "online":
         say(f"W&B: {started.url}")
     return started
@@ -116,7 +117,7 @@ def _init(settings: TrackerSettings, run: RunInfo, mode: str) -> Any:
         name, group = f"{name or ''} {run.trial.label}".strip(), group or run.trial.group
     return wandb.init(
         id=run.id,
-        resume="allow" if mode == "online" else None,
+        resume="allow",  # Offline too, or `wandb sync` would number each start's rows from 0.
         mode=mode,
         dir=os.environ.get("WANDB_DIR") or str(run.folder),
         project=_project(settings.project),
@@ -142,18 +143,17 @@ def _init(settings: TrackerSettings, run: RunInfo, mode: str) -> Any:
 def pick_mode(asked: str | None, theirs: Any) -> Any:
     """`theirs` are W&B's own settings, from its variables and files. They default to online."""
     mode = asked or theirs.mode
-    if mode != "online" or _is_logged_in(theirs.base_url):
+    if mode != "online" or _is_logged_in(theirs):
         return mode
     if asked or os.environ.get("WANDB_MODE"):
         raise ValueError("online needs a login, so run `wandb login` or set WANDB_API_KEY")
     return "offline"
 
 
-def _is_logged_in(server: str) -> bool:
-    """Looks where W&B's client looks. Asking the client could prompt, or contact its server."""
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
+def _is_logged_in(theirs: Any) -> bool:
+    """Neither of these prompts, or contacts a server."""
+    from wandb.sdk.lib.wbauth import wbnetrc
+
+    if theirs.api_key or os.environ.get("WANDB_API_KEY") or theirs.identity_token_file:
         return True
-    try:
-        return urlparse(server).netloc in netrc.netrc(os.environ.get("NETRC")).hosts
-    except (OSError, netrc.NetrcParseError):
-        return False
+    return wbnetrc.read_netrc_auth(host=theirs.base_url) is not None
