@@ -146,7 +146,7 @@ def test_a_login_for_wandbs_older_address_counts(tmp_path, monkeypatch):
 class Wandb(BaseHTTPRequestHandler):
     def answer(self):
         sent, runs = self.rfile.read(int(self.headers.get("Content-Length", 0))), self.server.runs
-        asked, data = json.loads(sent) if sent.startswith(b"{") else {}, {}
+        asked, data = json.loads(sent) if self.command == "POST" else {}, {}
         name = (asked.get("variables") or {}).get("name")
         if self.path.endswith("file_stream"):
             if history := asked.get("files", {}).get("wandb-history.jsonl"):
@@ -159,6 +159,10 @@ class Wandb(BaseHTTPRequestHandler):
                     "bucket": bucket | {"historyLineCount": len(runs.setdefault(name, []))}
                 }
             }
+        elif "CreateRunFiles" in asked.get("query", ""):
+            url = f"http://127.0.0.1:{self.server.server_port}/upload"
+            files = [{"name": file, "uploadUrl": url} for file in asked["variables"]["files"]]
+            data = {"createRunFiles": {"runID": "1", "uploadHeaders": [], "files": files}}
         elif "RunResumeStatus" in asked.get("query", ""):
             lines = runs.get(name)
             known = lines and {
