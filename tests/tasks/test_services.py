@@ -1,5 +1,6 @@
 """Terminals, schedulers, clusters, W&B and the hub, as they really are."""
 
+import errno
 import json
 import logging
 import os
@@ -8,7 +9,9 @@ import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from types import SimpleNamespace
 
 import jax
@@ -19,8 +22,10 @@ from orpo_exp.cli.compose import compose_config
 from orpo_exp.cli.outcome import quieten_libraries
 from orpo_exp.errors import OrpoError, explain
 from orpo_exp.hf import folder
+from orpo_exp.hf.model_card import model_card
 from orpo_exp.parallel import chips, clusters, hosts, stopping
 from orpo_exp.reporting.trackers.wandb import pick_mode
+from orpo_exp.storage.lock import claim
 from orpo_exp.training.setup import use_compile_cache
 from tests import campaign, tiny
 from tests.helpers import arguments, environment, run
@@ -256,3 +261,27 @@ def test_a_download_that_cant_fit_is_refused_first(cached):
     (cached / "model.safetensors.index.json").write_text(json.dumps(index))
     with pytest.raises(OrpoError, match=r"1048576\.0 GiB more.*HF_HOME"):
         _ = folder.find_model("lab/model").weight_files
+
+
+def test_parallel_trials_copy_a_buckets_model_once_and_whole(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(folder, "as_path", lambda _: model)
+    monkeypatch.setattr(folder, "local_folder", lambda _: tmp_path)
+    monkeypatch.setattr(folder, "digest_values", lambda _: "same")  # Reading changes a local stat.
+    with ThreadPoolExecutor(4) as pool:
+        (copy,) = set(pool.map(folder._from_bucket, ["gs://bucket/model"] * 8))
+    assert folder.find_model(str(copy)).fingerprint == folder.find_model(str(model)).fingerprint
+
+
+def test_a_folder_that_nfs_wont_remove_hides_no_error(tmp_path, monkeypatch):
+    def is_busy(path):
+        raise OSError(errno.ENOTEMPTY, "Directory not empty", str(path))
+
+    monkeypatch.setattr(type(tmp_path), "rmdir", is_busy)
+    with pytest.raises(OrpoError, match="the real error"), claim(str(tmp_path / "run")):
+        raise OrpoError("the real error")
+
+
+def test_a_name_cant_break_the_model_cards_table():
+    exported = Path(__file__).parents[1] / "fixtures/format_1/full/export/lineage.json"
+    (stage,) = json.loads(exported.read_text())["stages"]
+    assert "| Data | `a\\|b c`, " in model_card([stage | {"data": "a|b\nc"}], False)
