@@ -14,10 +14,11 @@ if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     os.environ["JAX_COMPILATION_CACHE_DIR"] = _compiled.name
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
 
+import jax
 import pytest
 
 from tests import tiny
-from tests.helpers import write_jsonl
+from tests.helpers import PROGRAMS, write_jsonl
 
 SLOWEST = ("test_sweep", "test_hosts", "test_numbers", "test_run", "test_faults", "test_bucket")
 SLOWEST += ("test_examples", "test_optimizers", "test_releases", "test_command", "test_recipes")
@@ -32,6 +33,14 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     os.environ["ORPO_EXP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _few_programs():
+    """Each compiled program maps some memory, and Linux limits a process's mappings."""
+    yield
+    PROGRAMS._built.clear()
+    jax.clear_caches()
 
 
 @pytest.fixture(scope="session")
