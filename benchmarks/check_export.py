@@ -26,7 +26,9 @@ def largest_difference(network: Any, inspected: str, evaluated: str) -> float:
     worst = 0.0
     for example, score in zip(map(json.loads, examples), map(json.loads, scores), strict=True):
         for side in ("chosen", "rejected"):
-            theirs = token_logprobs(network.eval(), example["prompt_ids"], example[f"{side}_ids"])
+            theirs = token_logprobs(
+                network.eval().requires_grad_(False), example["prompt_ids"], example[f"{side}_ids"]
+            )
             worst = max(worst, abs(theirs.mean().item() - score[f"logps/{side}"]))
     return worst
 

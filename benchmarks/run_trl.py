@@ -1,6 +1,6 @@
 """Trains with TRL, in file order, as the outside reference for numbers and speed.
 
-It needs torch and trl, so it runs in an environment of its own: see docs/benchmarks.md.
+It needs torch, peft and trl, so it runs in an environment of its own: see docs/benchmarks.md.
 
     python run_trl.py MODEL PAIRS.jsonl METRICS.jsonl '{"max_steps": 4}'
 """
@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+import peft
 import torch
 import transformers
 from trl import DPOConfig, DPOTrainer
@@ -58,12 +59,14 @@ class Stopwatch(transformers.TrainerCallback):
 
 
 def loader(model: str | Path) -> Any:
-    if transformers.AutoConfig.from_pretrained(model).is_encoder_decoder:
+    config = transformers.AutoConfig.from_pretrained(model)
+    if config.is_encoder_decoder:
         return transformers.AutoModelForSeq2SeqLM
+    if hasattr(config, "text_config"):
+        return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 
 
-@torch.no_grad()
 def token_logprobs(model: Any, prompt: Any, answer: Any) -> torch.Tensor:
     prompt, answer = torch.tensor(prompt)[None], torch.tensor(answer)[None]
     if model.config.is_encoder_decoder:
@@ -74,9 +77,9 @@ def token_logprobs(model: Any, prompt: Any, answer: Any) -> torch.Tensor:
 
 
 def train(
-    model: str, pairs: list[dict[str, str]], loss: str = "orpo", **settings: Any
+    model: str, pairs: list[dict[str, str]], loss: str = "orpo", lora: Any = None, **settings: Any
 ) -> list[dict[str, float]]:
-    """Each step's metrics. `settings` are those of the trainer's config."""
+    """Each step's metrics. `settings` are those of the trainer's config, and `lora` of PEFT's."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
@@ -93,6 +96,7 @@ def train(
             train_dataset=datasets.Dataset.from_list(pairs),
             processing_class=tokenizer,
             callbacks=[watch],
+            peft_config=lora and peft.LoraConfig(task_type="CAUSAL_LM", **lora),
             **{"ref_model": copy.deepcopy(network)} if kind is DPOTrainer else {},
         )
         trainer.train()

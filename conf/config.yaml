@@ -28,7 +28,7 @@ model:
     rank: 0                     # 0 trains every weight
     alpha: null                 # the update is scaled by alpha / rank; null is twice the rank
     targets: [all]              # all, attention, mlp, or PEFT's names such as q_proj
-    frozen_dtype: null          # how frozen weights are held; null is model.dtype
+    frozen_dtype: null          # float32, bfloat16, int8 or nf4 (QLoRA); null is model.dtype
 
 data:
   path: builtin:demo            # a file, folder, glob or hub dataset, or several as [a,b]
@@ -103,6 +103,7 @@ generate:                       # how those prompts are answered
   max_tokens: 32
   temperature: 0.0              # 0 is greedy
   top_p: 1.0
+  batch_size: null              # answers written at once; null is up to 64 a device
 
 mesh:                           # axis sizes; -1 takes the devices that are left
   data: null                    # with all three null, they are chosen to suit the job;

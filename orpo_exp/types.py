@@ -68,6 +68,7 @@ class Scores(NamedTuple):
     correct: Float[Array, ""]  # How many chosen-answer tokens were the model's first guess.
     lengths: Float[Array, "pairs 2"]  # The tokens in the chosen answer and in the rejected one.
     reference: Float[Array, "pairs 2"] | None = None  # Their summed log-probabilities at the start.
+    loads: Float[Array, "layers experts"] | None = None  # The tokens that each expert took.
 
 
 class Totals(NamedTuple):

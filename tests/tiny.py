@@ -72,6 +72,67 @@ CONFIGS = {
         "num_decoder_layers": 2,
     },
 }
+_WINDOWED = _LLAMA | {"num_hidden_layers": 3, "sliding_window": 7, "pad_token_id": PAD}
+_KINDS = ["sliding_attention", "full_attention"]
+_GEMMA3 = _WINDOWED | {"model_type": "gemma3_text", "head_dim": 16, "sliding_window_pattern": 2}
+_GEMMA3 |= {"rope_local_base_freq": 50.0, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+_GEMMA4 = _WINDOWED | {"model_type": "gemma4_text", "head_dim": 8, "global_head_dim": 16}
+_GEMMA4 |= {"hidden_size_per_layer_input": 0, "final_logit_softcapping": 5.0}
+_GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.6}
+_GRANITE |= {"logits_scaling": 2.0, "tie_word_embeddings": True}
+_YARN = {"rope_type": "yarn", **_STRETCHED}
+_MINISTRAL3 = _LLAMA | {"model_type": "ministral3", "head_dim": 16, "tie_word_embeddings": True}
+_MINISTRAL3["pad_token_id"] = PAD
+_MINISTRAL3["rope_parameters"] = _YARN | {"rope_theta": 900.0, "llama_4_scaling_beta": 0.3}
+_QWEN3_5 = _LLAMA | {"model_type": "qwen3_5_text", "head_dim": 16, "linear_conv_kernel_dim": 4}
+_QWEN3_5 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "full_attention_interval": 2}
+_QWEN3_5 |= {"linear_key_head_dim": 8, "linear_value_head_dim": 6, "num_hidden_layers": 5}
+_QWEN3_5["rope_parameters"] = {"rope_type": "default", "rope_theta": 900.0}
+_QWEN3_5["rope_parameters"] |= {"partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+_LOCAL_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2}
+_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "patch_size": 2}
+_VISION |= {"num_attention_heads": 1, "image_size": 4}
+_QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}
+_QWEN_VISION |= {"out_hidden_size": 32, "patch_size": 2, "num_position_embeddings": 4}
+
+
+def _wrapped(kind, text, vision, **others):
+    return {"model_type": kind, "text_config": text, "vision_config": vision, **others}
+
+
+NEWER_CONFIGS = {
+    "gpt_neox": _LLAMA | {"model_type": "gpt_neox", "rotary_pct": 0.5, "rotary_emb_base": 900},
+    "smollm3": _WINDOWED
+    | {"model_type": "smollm3", "no_rope_layer_interval": 2, "use_sliding_window": True},
+    "olmo2": _LLAMA | {"model_type": "olmo2"},
+    "olmo3": _WINDOWED
+    | {"model_type": "olmo3", "layer_types": [*_KINDS, _KINDS[0]], "rope_scaling": _YARN},
+    "granite": _LLAMA | {"model_type": "granite"} | _GRANITE,
+    "gemma3": _wrapped("gemma3", _GEMMA3, _VISION, mm_tokens_per_image=4),
+    "mistral3": _wrapped("mistral3", _MINISTRAL3, _VISION | {"head_dim": 8}),
+    "mixtral": _LLAMA | {"model_type": "mixtral"} | _LOCAL_EXPERTS,
+    "qwen3_moe": _LLAMA | {"model_type": "qwen3_moe", "mlp_only_layers": [0]} | _EXPERTS,
+    "granitemoe": _LLAMA | {"model_type": "granitemoe"} | _GRANITE | _LOCAL_EXPERTS,
+    "gemma4": _GEMMA4 | {"layer_types": [_KINDS[0], *_KINDS]},
+    "gemma4_moe": _wrapped(
+        "gemma4",
+        _GEMMA4
+        | {"num_hidden_layers": 4, "layer_types": _KINDS * 2, "enable_moe_block": True}
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "top_k_experts": 2}
+        | {"num_experts": 6, "moe_intermediate_size": 24},
+        _VISION | {"num_key_value_heads": 1, "head_dim": 8, "position_embedding_size": 4},
+    ),
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_moe": _wrapped(
+        "qwen3_5_moe",
+        _QWEN3_5
+        | {"model_type": "qwen3_5_moe_text", "num_hidden_layers": 2}
+        | {"shared_expert_intermediate_size": 16, **_EXPERTS},
+        _QWEN_VISION,
+    ),
+}
+CONFIGS |= NEWER_CONFIGS
 # A family that only examples/ adds.
 EXAMPLE_CONFIGS = {"arcee": _LLAMA | {"model_type": "arcee", "hidden_act": "relu2"}}
 
@@ -106,7 +167,7 @@ def random_weights(shapes):
     weights = {}
     for name, shape in shapes.items():
         noise = np.random.RandomState(zlib.crc32(name.encode())).normal(0, 0.2, shape)
-        is_gain = len(shape) == 1 and name.endswith("weight")
+        is_gain = len(shape) == 1 and name.endswith(("weight", "scale", "scalar"))
         weights[name] = (noise + is_gain).astype(np.float32)
     return weights
 

@@ -22,7 +22,7 @@ class LoraSettings:
     rank: Natural = 0
     alpha: Annotated[Number, Field(gt=0)] | None = None
     targets: Texts = ("all",)
-    frozen_dtype: Dtype | None = None  # None is the compute type.
+    frozen_dtype: Literal[Dtype, "int8", "nf4"] | None = None  # None is the compute type.
 
 
 @dataclass(frozen=True, config=_STRICT)
@@ -147,6 +147,7 @@ class GenerateSettings:
     max_tokens: Count = 32
     temperature: Annotated[Number, Field(ge=0)] = 0.0  # 0 is greedy.
     top_p: Annotated[Number, Field(gt=0, le=1)] = 1.0
+    batch_size: Count | None = None
 
 
 @dataclass(frozen=True, config=_STRICT)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
@@ -141,8 +142,8 @@ def write_adapter(adapter: Adapter, config: dict[str, Any], target: Path) -> Non
         module, _, kind = key.rpartition(".")
         inner = ".base_layer" * (module in adapter.factors)
         tensors[f"{module}{inner}.{kind}"] = values
-    shapes = {_PREFIX + name: values.shape for name, values in tensors.items()}
-    write_file(shapes, iter(tensors.values()), "float32", target / ADAPTER_FILE)
+    shapes = {_PREFIX + name: jax.ShapeDtypeStruct(x.shape, "f4") for name, x in tensors.items()}
+    write_file(shapes, iter(tensors.values()), target / ADAPTER_FILE)
     own: dict[str, Any] = {
         "peft_type": "LORA",
         "r": adapter.rank,

@@ -10,7 +10,8 @@ from orpo_exp.hf.edits import wrong_base
 from orpo_exp.hf.folder import ModelFolder
 from orpo_exp.hf.table import entries
 from orpo_exp.hf.tensors import their_shapes
-from orpo_exp.models.lora import Lora, factor, module_name
+from orpo_exp.models.architecture import Architecture
+from orpo_exp.models.lora import Lora, factor
 
 
 def check_adapter(model: ModelFolder) -> None:
@@ -27,11 +28,19 @@ def check_adapter(model: ModelFolder) -> None:
 
 
 def continued_modules(model: ModelFolder, rank: int) -> frozenset[str]:
-    """Those inside the blocks. Any others, such as the head, are merged."""
+    """The blocks' linear layers. Any others, such as the head or a router, are merged."""
     if model.adapter is None or rank != model.adapter.rank:
         return frozenset()
-    factors = model.adapter.factors.items()
-    return frozenset(m for m, (a, _) in factors if re.search(r"\.\d+\.", m) and len(a) <= rank)
+    parameters = Architecture(model.spec).parameters()
+    linear = {
+        entry.module(place)
+        for entry in entries(model)
+        for place in range(entry.layers)
+        if parameters[entry.weight.ours[0]].kind == "linear"
+    }
+    return frozenset(
+        m for m, (a, _) in model.adapter.factors.items() if m in linear and len(a) <= rank
+    )
 
 
 def continuing(model: ModelFolder, settings: LoraSettings) -> tuple[ModelFolder, LoraSettings]:
@@ -47,11 +56,8 @@ def continuing(model: ModelFolder, settings: LoraSettings) -> tuple[ModelFolder,
 def fill_factors(values: dict[str, np.ndarray], model: ModelFolder, lora: Lora) -> None:
     """Puts the adapter's factors into `values`, which are a fresh LoRA's by our names."""
     for entry in entries(model) if model.continued else ():
-        for layer in range(entry.layers or 0) if entry.weight in lora.targets else ():
-            if (
-                model.adapter is None
-                or (module := module_name(entry.weight).format(layer)) not in model.continued
-            ):
+        for layer in range(entry.layers) if entry.weight in lora.targets else ():
+            if model.adapter is None or (module := entry.module(layer)) not in model.continued:
                 continue
             a, b = model.adapter.factors[module]
             if (len(b), a.shape[1]) != (

@@ -28,10 +28,8 @@ class Edited:
         cuts: tuple[slice, ...] = index if isinstance(index, tuple) else (index,)
         first, columns = cuts[0], cuts[1:]
         wanted, held = range(self.shape[0])[first], _shape(self.stored)[0]
-        sizes = [
-            len(range(n)[cut])
-            for n, cut in zip(self.shape[1:], [*columns, slice(None)], strict=False)
-        ]
+        every = [*columns, *[slice(None)] * len(self.shape)]
+        sizes = [len(range(n)[cut]) for n, cut in zip(self.shape[1:], every, strict=False)]
         values = np.zeros((len(wanted), *sizes), np.float32)
         if wanted.start < held:
             part = self.stored[slice(wanted.start, min(wanted.stop, held)), *columns]
@@ -49,7 +47,8 @@ def edited(folder: ModelFolder, entry: Entry, name: str, stored: Any) -> Any:
     """`name` is the tensor's. With nothing to change, `stored` itself."""
     adapter, tokens, module = folder.adapter, folder.template_tokens, name.removesuffix(".weight")
     is_vocabulary = entry.weight.ours[0] in ("tokens.weight", "head.weight")
-    if adapter is None and not (tokens and is_vocabulary):
+    is_adapted = adapter and (name in adapter.whole or module in adapter.factors)
+    if not (is_adapted or (is_vocabulary and (tokens or adapter))):
         return stored
     source = adapter.whole.get(name, stored) if adapter else stored
     if _shape(source)[is_vocabulary:] != entry.their_shape[is_vocabulary:]:

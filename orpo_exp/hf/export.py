@@ -1,8 +1,10 @@
 """Writes a folder that transformers loads, and with LoRA an adapter that PEFT loads."""
 
+import shutil
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,8 +12,9 @@ from typing import Any, cast
 
 from orpo_exp.hf.adapter import ADAPTER_CONFIG, ADAPTER_FILE, Adapter, write_adapter
 from orpo_exp.hf.folder import CONFIG_FILE, ModelFolder
-from orpo_exp.hf.tensors import merged_tensors, their_shapes, trained_adapter, trained_tensors
-from orpo_exp.hf.writer import INDEX_FILE, Shapes, shard_files, shard_index, write_file
+from orpo_exp.hf.stored import open_tensors
+from orpo_exp.hf.tensors import as_in_files, merged_tensors, trained_adapter, trained_tensors
+from orpo_exp.hf.writer import INDEX_FILE, shard_files, shard_index, write_file
 from orpo_exp.models.lora import Lora
 from orpo_exp.parallel import hosts
 from orpo_exp.parallel.programs import Programs
@@ -31,13 +34,15 @@ def save_base(
     model: ModelFolder, copy_tokenizer: Callable[[Path], None], end_ids: Sequence[int], target: Path
 ) -> None:
     """All of an export but the weights. A run keeps this, so it can export without the hub."""
-    config = dict(model.config)
+    config = model.family.export_config(model.config)
     if "--" not in str(config.get("auto_map", "--")):  # It names code files, which we don't copy.
         del config["auto_map"]
     if encoder := model.spec.encoder:
         config["decoder_start_token_id"] = encoder.start_id
     token_ids = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
-    generation = {key: config[key] for key in token_ids if config.get(key) is not None}
+    known = config | model.text_config
+    known["decoder_start_token_id"] = config.get("decoder_start_token_id")
+    generation = {key: known[key] for key in token_ids if known.get(key) is not None}
     if ((holder := model.with_file(_GENERATION)).path / _GENERATION).is_file():
         generation |= holder.read(_GENERATION)
     generation.pop("_from_model_config", None)  # It would make transformers ignore our edit.
@@ -50,21 +55,27 @@ def save_base(
         write_json(draft / CONFIG_FILE, config | {"architectures": [model.family.architecture]})
         write_json(draft / _GENERATION, generation)
         copy_tokenizer(Path(local))
+        for file in (model.base or model).path.glob("*processor*.json"):  # A vision model's.
+            shutil.copyfile(file, Path(local, file.name))
         copy_files(Path(local), draft)
 
 
 def export_model(
     params: Params,
+    start: ModelFolder | None,
     base: ModelFolder,
     written: Written,
     dtype: str,
     texts: dict[str, str],
     programs: Programs,
 ) -> None:
-    """Every host takes part, and process 0 writes. `texts` are more files, by name."""
+    """Every host takes part, and process 0 writes. `texts` are more files, by name.
+
+    `start` gives the tensors' names and any vision model. Without it, the names are the usual ones.
+    """
     tensors = trained_tensors(params, base, programs)
     if hosts.is_main():
-        _write(written, base, their_shapes(base), tensors, dtype, texts, None)
+        _write(written, base, start, tensors, dtype, texts, None)
     else:
         deque(tensors, maxlen=0)
 
@@ -83,19 +94,18 @@ def export_lora(
     adapter = trained_adapter(params, lora, start, programs)
     if hosts.is_main():
         tensors, add = merged_tensors(adapter, start), partial(_write_adapter, adapter, lora, start)
-        _write(written, base, their_shapes(start), tensors, dtype, texts, add)
+        _write(written, base, start, tensors, dtype, texts, add)
 
 
 def _write(
     written: Written,
     base: ModelFolder,
-    shapes: Shapes,
+    start: ModelFolder | None,
     tensors: Iterator[Any],
     dtype: str,
     texts: dict[str, str],
     add_adapter: Callable[[Path], None] | None,
 ) -> None:
-    shards = shard_files(shapes, dtype)
     small = {
         f.name: f.read_bytes()
         for f in base.path.iterdir()
@@ -103,21 +113,22 @@ def _write(
     }
     small |= {f"adapter/{name}": data for name, data in small.items() if add_adapter}
     small |= {name: text.encode(errors="backslashreplace") for name, text in texts.items()}
-    if len(shards) > 1:
-        small[INDEX_FILE] = to_json(shard_index(shards, dtype), indent=2).encode()
     # transformers 5 reads `dtype`, and earlier versions `torch_dtype`.
-    small[CONFIG_FILE] = to_json(
-        base.config | {"dtype": dtype, "torch_dtype": dtype}, indent=2
-    ).encode()
+    types = {"dtype": dtype, "torch_dtype": dtype}
+    small[CONFIG_FILE] = to_json(base.config_with(**types) | types, indent=2).encode()
     adapter = [f"adapter/{name}" for name in (ADAPTER_FILE, ADAPTER_CONFIG) if add_adapter]
-    with written.exporting([*shards, *adapter, *small]) as place:
-        for name, shard in shards.items():
-            write_file(shard, tensors, dtype, cast(Path, place(name)))
-        if add_adapter:
-            add_adapter(cast(Path, place(adapter[0])).parent)
-        for name, data in small.items():
-            if file := place(name):
-                file.write_bytes(data)
+    with open_tensors(start) if start else nullcontext() as stored:
+        shapes, tensors = as_in_files(tensors, start or base, dtype, stored)
+        if len(shards := shard_files(shapes)) > 1:
+            small[INDEX_FILE] = to_json(shard_index(shards), indent=2).encode()
+        with written.exporting([*shards, *adapter, *small]) as place:
+            for name, shard in shards.items():
+                write_file(shard, tensors, cast(Path, place(name)))
+            if add_adapter:
+                add_adapter(cast(Path, place(adapter[0])).parent)
+            for name, data in small.items():
+                if file := place(name):
+                    file.write_bytes(data)
 
 
 def _write_adapter(adapter: Adapter, lora: Lora, start: ModelFolder, target: Path) -> None:
@@ -126,10 +137,12 @@ def _write_adapter(adapter: Adapter, lora: Lora, start: ModelFolder, target: Pat
         merged = {m: x for m, x in start.adapter.factors.items() if m not in start.continued}
         adapter = replace(start.adapter, factors=merged).then(adapter)
     origin = start.base or start
-    config = {
+    config: dict[str, Any] = {
         "task_type": "SEQ_2_SEQ_LM" if start.spec.encoder else "CAUSAL_LM",
         "base_model_name_or_path": origin.location,
         "revision": origin.commit,
         "fan_in_fan_out": lora.targets[0].transposed,
     }
+    if start.family.is_wrapper:  # Short names would match the vision model's layers too.
+        config["target_modules"] = sorted(adapter.factors)
     write_adapter(adapter, config, target)

@@ -72,7 +72,24 @@ class ModelFolder:
             )
         if self.config.get("quantization_config"):
             raise OrpoError(f"{self.name} is quantised. Set model.path to its unquantised version.")
+        if "text_config" in self.config and not get_family(kind).is_wrapper:
+            # Some copies of a wrapper's config have the text model's type.
+            named = self.config.get("architectures") or ()
+            kind = next((k for k in known if get_family(k).architecture in named), kind)
         return get_family(kind)
+
+    @property
+    def text_config(self) -> dict[str, Any]:
+        """With a wrapper's own keys over its text model's."""
+        own = {key: value for key, value in self.config.items() if value is not None}
+        return self.config["text_config"] | own if self.family.is_wrapper else self.config
+
+    def config_with(self, **changes: Any) -> dict[str, Any]:
+        """Changes the text model's keys, and a wrapper's own copies of them."""
+        if not self.family.is_wrapper:
+            return self.config | changes
+        own = {key: value for key, value in changes.items() if key in self.config}
+        return self.config | own | {"text_config": self.config["text_config"] | changes}
 
     @cached_property
     def spec(self) -> ModelSpec:
@@ -83,7 +100,7 @@ class ModelFolder:
 
     def _translate(self, family: Family) -> ModelSpec:
         try:
-            only(self.config, is_causal=True, per_layer_config={}, pruned_heads={})
+            only(self.text_config, is_causal=True, pruned_heads={})
             spec = family.translate(self.config)
             if spec.activation not in ACTIVATIONS:
                 raise unsupported("activation", spec.activation)
@@ -269,10 +286,11 @@ def _adapted_config(base: ModelFolder, adapter: Adapter) -> dict[str, Any]:
     )
     sizes = [len(x) for x in whole if x is not None] or [base.spec.vocab_size]
     sizes += [token + 1 for rows in adapter.rows.values() for token in rows]
-    config = base.config | {"vocab_size": max(sizes)}
+    config = base.config_with(vocab_size=max(sizes))
     is_copied = any(module.endswith(adapter.saved_modules) for module in modules)
     are_equal = whole[0] is not None and np.array_equal(whole[0], whole[1])  # type: ignore[arg-type]
     if base.spec.tied_head and (adapter.factors.keys() & modules or (is_copied and not are_equal)):
+        config = base.config_with(vocab_size=max(sizes), tie_word_embeddings=False)
         config["tie_word_embeddings"] = False
     return config
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from orpo_exp.hf.edits import BLOCK_ROWS
 from orpo_exp.hf.folder import ModelFolder
+from orpo_exp.hf.stored import open_tensors
 from orpo_exp.hf.table import entries
-from orpo_exp.hf.weights import open_tensors
 from orpo_exp.storage.summary import TemplateTokens
 
 _TWIN = 0.02  # Of a typical row's length. Trained rows lie much further apart.
@@ -53,5 +53,5 @@ def choose_tokens(
 def with_tokens(model: ModelFolder, tokens: TemplateTokens | None) -> ModelFolder:
     if tokens is None:
         return model
-    config = model.config | {"vocab_size": tokens.vocab_size}
+    config = model.config_with(vocab_size=tokens.vocab_size)
     return replace(model, config=config, template_tokens=tokens)

@@ -9,10 +9,11 @@ from jax.sharding import Mesh
 
 from orpo_exp.hf.adapter import Adapter
 from orpo_exp.hf.folder import ModelFolder
-from orpo_exp.hf.table import Entry, entries
-from orpo_exp.hf.weights import open_tensors
+from orpo_exp.hf.stored import Stored, open_tensors
+from orpo_exp.hf.table import Entry, entries, file_forms
+from orpo_exp.hf.writer import STORED_TYPES, Shapes
 from orpo_exp.models.architecture import by_name
-from orpo_exp.models.lora import Lora, factor, module_name
+from orpo_exp.models.lora import Lora, factor
 from orpo_exp.parallel.mesh import sharding
 from orpo_exp.parallel.programs import Programs
 from orpo_exp.types import Params
@@ -20,9 +21,9 @@ from orpo_exp.types import Params
 
 def in_order(folder: ModelFolder) -> Iterator[tuple[list[Entry], int | None]]:
     """The tensors outside the stacks, and then each layer's."""
-    stacks: dict[str, list[Entry]] = {}
+    stacks: dict[tuple, list[Entry]] = {}
     for entry in entries(folder):
-        stack = entry.weight.theirs.partition("{}")[0] if entry.layers else ""
+        stack = (entry.weight.theirs.partition("{}")[0] if entry.layers else "", entry.numbers)
         stacks.setdefault(stack, []).append(entry)
     for members in stacks.values():
         for layer in range(members[0].layers) if members[0].layers else [None]:
@@ -30,11 +31,36 @@ def in_order(folder: ModelFolder) -> Iterator[tuple[list[Entry], int | None]]:
 
 
 def their_shapes(folder: ModelFolder) -> dict[str, tuple[int, ...]]:
+    """By the names of transformers' modules."""
     return {
-        entry.weight.theirs.format(layer): entry.their_shape
+        entry.name(layer or 0): entry.their_shape
         for members, layer in in_order(folder)
         for entry in members
     }
+
+
+def as_in_files(
+    tensors: Iterator[np.ndarray], folder: ModelFolder, dtype: str, start: Stored | None = None
+) -> tuple[Shapes, Iterator[np.ndarray]]:
+    """From the order of `their_shapes` to what files hold. With `start` they take its names, and
+    are followed by its other models' tensors as they are stored."""
+    forms = [
+        start.form(entry, layer or 0) if start else file_forms(folder.family, entry, layer or 0)[0]
+        for members, layer in in_order(folder)
+        for entry in members
+    ]
+    shapes = {n: jax.ShapeDtypeStruct(size, dtype) for form in forms for n, size in form.items()}
+    others = {name: start.files[name] for name in start.others()} if start else {}
+    for name, file in others.items():
+        stored = file.get_slice(name)
+        shapes[name] = jax.ShapeDtypeStruct(stored.get_shape(), STORED_TYPES[stored.get_dtype()])
+
+    def pieces() -> Iterator[np.ndarray]:
+        for form, tensor in zip(forms, tensors, strict=True):
+            yield from map(np.reshape, np.split(tensor, len(form)), form.values())
+        yield from (file.get_tensor(name) for name, file in others.items())
+
+    return shapes, pieces()
 
 
 def trained_tensors(
@@ -46,7 +72,8 @@ def trained_tensors(
         wanted = {name: flat[name] for entry in members for name in entry.weight.ours}
         found = _fetch(wanted, programs, layer)
         for entry in members:
-            tensor = entry.fuse([found[name] for name in entry.weight.ours])
+            parts = map(np.reshape, map(found.__getitem__, entry.weight.ours), entry.shapes)
+            tensor = entry.fuse(list(parts))
             yield tensor.T if entry.weight.transposed else tensor
 
 
@@ -54,13 +81,13 @@ def trained_adapter(params: Params, lora: Lora, start: ModelFolder, programs: Pr
     """What a run's LoRA adds to `start`. Every host must take part."""
     found = _fetch(by_name(params), programs)
     factors = {
-        module_name(entry.weight).format(layer): (
+        entry.module(layer): (
             found[factor(entry.weight.ours[0], "a")][layer],
             entry.fuse([found[factor(name, "b")][layer] for name in entry.weight.ours]),
         )
         for entry in entries(start)
         if entry.weight in lora.targets
-        for layer in range(entry.layers or 0)
+        for layer in range(entry.layers)
     }
     rows = {}
     with open_tensors(start) as stored:
@@ -71,7 +98,7 @@ def trained_adapter(params: Params, lora: Lora, start: ModelFolder, programs: Pr
                 and entry.weight.theirs.endswith(".weight")
             ):
                 matrix, trained = stored.take(entry), zip(lora.tokens, changes, strict=True)
-                rows[module_name(entry.weight)] = {n: matrix[n : n + 1][0] + x for n, x in trained}
+                rows[entry.module()] = {n: matrix[n : n + 1][0] + x for n, x in trained}
     return Adapter(lora.rank, lora.scale, factors, rows=rows)
 
 
@@ -81,7 +108,7 @@ def merged_tensors(adapter: Adapter, start: ModelFolder) -> Iterator[np.ndarray]
         for members, layer in in_order(start):
             for entry in members:
                 tensor = stored.take(entry, layer or 0)[:].astype(np.float32)
-                module = entry.weight.theirs.format(layer).removesuffix(".weight")
+                module = entry.module(layer or 0)
                 if pair := adapter.factors.get(module):
                     update = adapter.scale * pair[1] @ pair[0]
                     tensor += update.T if entry.weight.transposed else update

@@ -1,22 +1,145 @@
-"""Generation with a key-value cache, greedy or sampled, as one compiled loop."""
+"""Answers prompts, greedily or by sampling.
 
-from collections.abc import Sequence
-from typing import Any
+Prompts of like length share a set of slots. A prompt is read once for all its samples, and a slot
+takes the next answer as soon as its own has finished.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
 from orpo_exp.config.settings import GenerateSettings
-from orpo_exp.kernels.mask import Mask
+from orpo_exp.inference.slots import NONE, Context, Rules, SlotPrograms, Slots
 from orpo_exp.models.architecture import Architecture
-from orpo_exp.models.blocks import Cache
-from orpo_exp.parallel.mesh import sharding
+from orpo_exp.parallel.mesh import row_count
 from orpo_exp.parallel.programs import Programs
-from orpo_exp.types import Prompts, Weights
+from orpo_exp.types import Weights
 
-_NONE = -1
+_CACHE_BYTES = 2 * 2**30  # On each device.
+_SLOTS = 64  # For each device that has rows of its own.
+_FEW = 8  # Up to so many answers, compiling more shapes would cost more than it saves.
+_STEPS_UNHEARD = 16
+
+
+class Request(NamedTuple):
+    row: int
+    prompt_ids: np.ndarray
+    samples: Sequence[int] = (0,)
+
+
+class Answer(NamedTuple):
+    row: int
+    sample: int
+    ids: list[int]  # With its end token, unless it ran out of room.
+    is_whole: bool = True
+
+
+@dataclass(frozen=True)
+class Generator:
+    programs: Programs
+    architecture: Architecture
+    mesh: Mesh
+    weights: Weights
+    end_ids: Sequence[int]
+    settings: GenerateSettings
+    seed: int = 0
+
+    def answers(self, requests: Sequence[Request], stream: bool = False) -> Iterator[Answer]:
+        """As they finish. With `stream`, also each unfinished one after every token."""
+        groups: dict[int, list[Request]] = {}
+        is_few = sum(len(request.samples) for request in requests) <= _FEW
+        for request in requests:
+            if self._room(request) <= 0:
+                yield from (Answer(request.row, sample, []) for sample in request.samples)
+            elif request.samples:
+                size = max(len(request.prompt_ids), self.settings.max_tokens, 64)
+                groups.setdefault(0 if is_few else (size - 1).bit_length() // 2, []).append(request)
+        for _, group in sorted(groups.items()):
+            yield from self._run(group, is_few, stream)
+
+    def lower(self, count: int, width: int) -> Any:
+        """The program that writes `count` answers to prompts of up to `width` tokens."""
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+            blank = self._compiled.blank.eval_shape(count, width, self.settings.max_tokens)
+            return self._compiled.advance.lower(self.weights, blank, self._rules(False))
+
+    def _run(self, group: list[Request], is_few: bool, stream: bool) -> Iterator[Answer]:
+        width = -(-max(len(request.prompt_ids) for request in group) // 64) * 64
+        count = self._slot_count(sum(len(request.samples) for request in group), width)
+        slots: Slots = self._call("blank", count, width, self.settings.max_tokens)
+        waiting, rules = self._read(group, width, is_few), self._rules(stream)
+        holders: list[tuple[int, int] | None] = [None] * count
+        while True:
+            free = [slot for slot, holder in enumerate(holders) if holder is None]
+            for slot, (read, place, request, sample) in zip(free, waiting, strict=False):
+                holders[slot] = name = (request.row, sample)
+                own = (np.array(name, np.uint32), self._room(request))
+                slots = self._call("admit", slots, read, place, slot, *own)
+            if not any(holders):
+                return
+            if len(holders) >= 2 * _FEW * self._rows and holders.count(None) >= 0.75 * len(holders):
+                kept = np.argsort([holder is None for holder in holders])[: len(holders) // 4]
+                slots, holders = self._call("keep", slots, kept), [holders[slot] for slot in kept]
+            slots = self._call("advance", self.weights, slots, rules)
+            room, written = jax.device_get(self._call("progress", slots.room, slots.answers))
+            for slot, holder in enumerate(holders):
+                if holder and (stream or not room[slot]):
+                    yield Answer(
+                        *holder, written[slot][written[slot] != NONE].tolist(), not room[slot]
+                    )
+                    holders[slot] = holder if room[slot] else None
+
+    def _read(
+        self, group: list[Request], most: int, is_few: bool
+    ) -> Iterator[tuple[Context, int, Request, int]]:
+        """For each answer: some prompts as the model has read them, and its own's place there."""
+        group = sorted(group, key=lambda request: -len(request.prompt_ids))
+        for start in range(0, len(group), self._rows):
+            some = group[start : start + self._rows]
+            width = min(most, max(64, 2 ** (len(some[0].prompt_ids) - 1).bit_length()))
+            tokens = np.zeros((self._rows, most if is_few else width), np.int32)
+            lengths = np.ones(self._rows, np.int32)
+            for place, (_, ids, _) in enumerate(some):
+                tokens[place, : len(ids)], lengths[place] = ids, len(ids)
+            read = self._call("read", self.weights, tokens, lengths)
+            for place, request in enumerate(some):
+                yield from ((read, place, request, sample) for sample in request.samples)
+
+    def _slot_count(self, answers: int, width: int) -> int:
+        if self.settings.batch_size or answers <= _FEW:
+            return min(answers, self.settings.batch_size or answers)
+        one = jax.tree.leaves(self._compiled.blank.eval_shape(1, width, self.settings.max_tokens))
+        size = sum(math.prod(x.shape) * x.dtype.itemsize for x in one) / self.mesh.shape["tensor"]
+        return self._rows * max(1, min(_SLOTS, int(_CACHE_BYTES / size), -(-answers // self._rows)))
+
+    def _room(self, request: Request) -> int:
+        spec = self.architecture.spec
+        taken = 1 if spec.encoder else len(request.prompt_ids)
+        return min(self.settings.max_tokens, spec.max_positions - taken)
+
+    def _rules(self, stream: bool) -> Rules:
+        temperature = np.float32(self.settings.temperature) or None
+        ends, steps = np.array(self.end_ids, np.int32), np.int32(1 if stream else _STEPS_UNHEARD)
+        return Rules(
+            ends, np.uint32(self.seed), temperature, np.float32(self.settings.top_p), steps
+        )
+
+    @property
+    def _rows(self) -> int:
+        return row_count(self.mesh)
+
+    @property
+    def _compiled(self) -> SlotPrograms:
+        return self.programs.get(SlotPrograms, self.architecture, self.mesh)
+
+    def _call(self, program: str, *arguments: Any) -> Any:
+        with jax.set_mesh(self.mesh):
+            return getattr(self._compiled, program)(*arguments)
 
 
 def generate(
@@ -29,80 +152,7 @@ def generate(
     settings: GenerateSettings,
     seed: int = 0,
 ) -> list[list[int]]:
-    """Each answer has its end token, unless it ran out of room."""
-    width = max(map(len, prompts))
-    gaps = np.array([width - len(prompt) for prompt in prompts], np.int32)
-    tokens = np.stack([np.pad(prompt, (width - len(prompt), 0)) for prompt in prompts])
-    with jax.set_mesh(mesh):
-        run = programs.get(_jit_generate, architecture, mesh, settings)
-        answers = np.asarray(run(weights, tokens, gaps, np.array(end_ids), np.uint32(seed)))
-    return [answer[answer != _NONE].tolist() for answer in answers]
-
-
-def lower_generation(
-    architecture: Architecture, mesh: Mesh, rows: int, width: int, settings: GenerateSettings
-) -> Any:
-    """The program for `rows` prompts of up to `width` tokens."""
-    arrays = (np.zeros(shape, np.int32) for shape in ((rows, width), rows, 1))
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        run = _jit_generate(architecture, mesh, settings)
-        return run.lower(architecture.shapes(mesh), *arrays, np.uint32(0))
-
-
-def _jit_generate(architecture: Architecture, mesh: Mesh, settings: GenerateSettings) -> Any:
-    def answer_prompts(
-        weights: Weights, tokens: jax.Array, gaps: jax.Array, end_ids: jax.Array, seed: jax.Array
-    ) -> jax.Array:
-        """`tokens`, [rows, width], has `gaps` of filler on the left. Gives [rows, max_tokens]."""
-        model, rows = architecture.bind(*weights), len(tokens)
-        prompts = None
-        if encoder := architecture.spec.encoder:
-            prompts = _for_encoder(tokens, gaps)
-            tokens, gaps = jnp.full((rows, 1), encoder.start_id), jnp.zeros_like(gaps)
-        memory = model.encode(prompts, jnp.zeros((rows, 1), int))
-        width = tokens.shape[1]
-        slots = jnp.tile(jnp.arange(width + settings.max_tokens), (rows, 1))
-        positions, is_real = jnp.maximum(slots - gaps[:, None], 0), slots >= gaps[:, None]
-
-        def read(new: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
-            """The logits after `new`, [rows, count], and the cache with it."""
-            count = new.shape[1]
-            own = jax.lax.dynamic_slice_in_dim(positions, cache.filled, count, axis=1)
-            mask = Mask(slots - cache.filled, is_real * count, own, positions)
-            hidden, entries = model.decode(new, mask, memory, cache)
-            assert entries is not None
-            return model.logits(hidden[:, -1:])[:, 0], Cache(entries, cache.filled + count)
-
-        def add_token(loop: tuple) -> tuple:
-            going, answers, logits, cache = loop
-            done = cache.filled - width
-            picked = _pick(logits, jax.random.fold_in(jax.random.key(seed), done), settings)
-            answers = answers.at[:, done].set(jnp.where(going, picked, _NONE))
-            going &= ~jnp.isin(picked, end_ids) & (done + 1 < room)
-            return going, answers, *read(picked[:, None], cache)
-
-        room = jnp.minimum(settings.max_tokens, architecture.spec.max_positions - width + gaps)
-        empty = jnp.full((rows, settings.max_tokens), _NONE)
-        start = (room > 0, empty, *read(tokens, model.empty_cache(*slots.shape)))
-        return jax.lax.while_loop(lambda loop: loop[0].any(), add_token, start)[1]
-
-    return jax.jit(answer_prompts, out_shardings=sharding(mesh))
-
-
-def _for_encoder(tokens: jax.Array, gaps: jax.Array) -> Prompts:
-    positions = jnp.arange(tokens.shape[1]) - gaps[:, None]
-    everyone = (jnp.zeros_like(positions), (positions >= 0) * tokens.shape[1])
-    return Prompts(tokens, positions, everyone, everyone)
-
-
-def _pick(logits: jax.Array, key: jax.Array, settings: GenerateSettings) -> jax.Array:
-    """[rows, vocabulary] to [rows]."""
-    if not settings.temperature:
-        return logits.argmax(axis=-1)
-    logits /= settings.temperature
-    if settings.top_p < 1:  # The fewest likeliest tokens that hold that much probability.
-        ranked = -jnp.sort(-logits)
-        shares = jax.nn.softmax(ranked)
-        kept = jnp.where(shares.cumsum(axis=-1) - shares < settings.top_p, ranked, jnp.inf)
-        logits = jnp.where(logits >= kept.min(axis=-1, keepdims=True), logits, -jnp.inf)
-    return jax.random.categorical(key, logits)
+    """One answer to each prompt, in order."""
+    generator = Generator(programs, architecture, mesh, weights, end_ids, settings, seed)
+    requests = [Request(row, prompt) for row, prompt in enumerate(prompts)]
+    return [answer.ids for answer in sorted(generator.answers(requests))]

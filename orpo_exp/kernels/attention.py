@@ -12,6 +12,8 @@ from orpo_exp.kernels.matmul import matmul
 from orpo_exp.kernels.tiled import tiled_attention
 from orpo_exp.parallel.mesh import partition, platform
 
+_LARGEST_FUSED_HEAD = 256  # A larger one's blocks would outgrow the kernels' fast memory.
+
 
 def has_fused_kernel(device: Any) -> bool:
     """Triton needs an NVIDIA GPU from Ampere on."""
@@ -43,6 +45,24 @@ def plain_attention(
     return matmul("rhqk,rkhd->rqhd", weights, value)
 
 
+def step_attention(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    mask: Mask,
+    adjust: Adjust | None = None,
+    table: Any = None,
+) -> jax.Array:
+    """For one new token a row. `key` and `value` are a cache's: [rows, key heads, length, d]."""
+    rows, key_heads, length, size = key.shape
+    scores = matmul("rhgd,rhkd->rhgk", query.reshape(rows, key_heads, -1, size), key)
+    scores = scores.reshape(rows, -1, 1, length)
+    scores = adjust(scores, table, mask) if adjust else scores
+    weights = jax.nn.softmax(jnp.where(mask.visible()[:, None], scores, -jnp.inf))
+    weights = weights.reshape(rows, key_heads, -1, length).astype(value.dtype)
+    return matmul("rhgk,rhkd->rhgd", weights, value, value.dtype).reshape(query.shape)
+
+
 def attention(
     query: jax.Array,
     key: jax.Array,
@@ -60,7 +80,8 @@ def attention(
     """
     mesh = jax.sharding.get_abstract_mesh()
     can_place = not mesh.empty or jax.device_count() == 1  # The compiler can't split a kernel.
-    kernel = pick_kernel(platform(), fused and can_place and table is None, is_causal)
+    fused = fused and can_place and table is None and query.shape[-1] <= _LARGEST_FUSED_HEAD
+    kernel = pick_kernel(platform(), fused, is_causal)
 
     def attend(
         query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask, table: jax.Array | None

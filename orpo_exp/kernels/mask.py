@@ -44,6 +44,13 @@ class Mask(NamedTuple):
             seen &= queries.min(axis=-1)[:, :, None, None] - keys < self.window
         return seen.any(axis=-1)
 
+    def parents(self) -> jax.Array:
+        """[r, k + 1]: the last other key that each token sees, or -1. It ends with that of a token
+        after the row. The keys must be the queries' own tokens."""
+        query = jnp.arange(self.until.shape[1] + 1)[:, None]
+        key = query[:-1, 0]
+        return jnp.where((key < query) & (query < self.until[:, None]), key, -1).max(axis=-1)
+
     def distances(self) -> jax.Array:
         """[r, q, k], how far each key lies before each query."""
         return jnp.subtract(self.query_positions[:, :, None], self.key_positions[:, None])

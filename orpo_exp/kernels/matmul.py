@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+MATMUL_RESULT = "matmul_result"  # For rematerialisation policies.
+
 
 def matmul(spec: str, a: jax.Array, b: jax.Array, out: DTypeLike = jnp.float32) -> jax.Array:
     """An einsum in `a`'s type. Accelerators would round float32 inputs unless told not to."""

@@ -26,13 +26,15 @@ def make_rope(
     settings |= {"partial_rotary_factor": config.get("partial_rotary_factor")}
     settings |= config.get("rope_scaling") or config.get("rope_parameters") or {}
     share = settings["partial_rotary_factor"] or 1
+    kind = settings.get("rope_type") or settings.get("type") or "default"
+    turning, share = (share, 1) if kind == "proportional" else (1, share)
     if share != 1 and not may_rotate_part:
         raise OrpoError(f"the option partial_rotary_factor={share} is not supported")
     if any(isinstance(value, dict) for value in settings.values()):
         raise OrpoError("the option rope_parameters is not supported layer by layer")
     size, limit = int(head_size * share), config.get("max_position_embeddings", 2048)
-    kind = settings.get("rope_type") or settings.get("type") or "default"
     plain = float(settings["rope_theta"]) ** -(np.arange(0, size, 2) / size)
+    plain[int(turning * size // 2) :] = 0
     original = "original_max_position_embeddings"
     trained_length = config.get(original) or settings.get(original) or limit
     factor = settings.get("factor") or limit / trained_length
@@ -47,7 +49,7 @@ def make_rope(
     # `slowed` says how far each frequency moves from its plain value to that value / factor.
     if kind in ("default", "dynamic"):  # Dynamic scaling starts past the longest text we accept.
         slowed = np.zeros_like(plain)
-    elif kind == "linear":
+    elif kind in ("linear", "proportional"):
         slowed = np.ones_like(plain)
     elif kind == "llama3":
         turns = trained_length * plain / (2 * math.pi)
@@ -58,6 +60,13 @@ def make_rope(
     else:
         raise OrpoError(f"the option rope_scaling, with rope_type={kind!r}, is not supported")
     return Rope(tuple((plain * (1 - slowed + slowed / factor)).tolist()), gain), limit
+
+
+def rope_for(kind: str, head_size: int, config: Mapping[str, Any], **older: Any) -> Rope:
+    """Of one layer type. `older` are its keys in a config from before `rope_parameters`."""
+    own = (config.get("rope_parameters") or {}).get(kind)
+    changes = {"rope_scaling": None, "rope_parameters": own} if own else {}
+    return make_rope(head_size, {**config, **older, **changes})[0]
 
 
 def _yarn_ramp(head_size: int, settings: Mapping[str, Any], trained_length: int) -> np.ndarray:

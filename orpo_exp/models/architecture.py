@@ -1,5 +1,6 @@
 """All of a model but its weights."""
 
+import math
 from dataclasses import dataclass
 from functools import lru_cache, reduce
 from typing import Any
@@ -10,6 +11,7 @@ from flax import nnx
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
 
+from orpo_exp.kernels.quantized import STORED_AS, Quantized, block_size
 from orpo_exp.models.decoder import Decoder
 from orpo_exp.models.encoder_decoder import EncoderDecoder
 from orpo_exp.models.layers import LowRank, TokenUpdates
@@ -36,7 +38,7 @@ class Architecture:
         return nnx.merge(_abstract(self)[0], nested(flat))
 
     def parameters(self) -> dict[str, Any]:
-        """Each parameter by its dotted name, with `shape`, `axes` and `decays` but no value."""
+        """Each parameter by its dotted name, with what `parameter` says of it but no value."""
         flat = nnx.to_flat_state(_abstract(self)[1])
         named = {".".join(map(str, path)): variable for path, variable in flat}
         return {name: variable for name, variable in named.items() if name not in self._copies}
@@ -45,17 +47,40 @@ class Architecture:
         """The trained parameters and the frozen ones, as shapes and shardings without values."""
         trained: Params = {}
         frozen: Params = {}
-        frozen_dtype = (self.lora and self.lora.frozen_dtype) or self.dtype
+        held_as = (self.lora and self.lora.frozen_dtype) or self.dtype
+        unquantized = self.dtype if held_as in STORED_AS else held_as
         for name, p in self.parameters().items():
             is_frozen = self.lora is not None and ".lora." not in name
-            part, dtype = (frozen, frozen_dtype) if is_frozen else (trained, "float32")
-            where = sharding(mesh, p.axes, p.shape)
-            part[name] = jax.ShapeDtypeStruct(p.shape, jnp.dtype(dtype), sharding=where)
+            if is_frozen and held_as in STORED_AS and p.kind and p.shape[-1] % 2 == 0:
+                frozen[name] = _quantized_shapes(p, held_as, mesh)
+            else:
+                part, dtype = (frozen, unquantized) if is_frozen else (trained, "float32")
+                where = sharding(mesh, p.axes, p.shape)
+                part[name] = jax.ShapeDtypeStruct(p.shape, jnp.dtype(dtype), sharding=where)
         return nested(trained), nested(frozen)
+
+    def active_sizes(self) -> dict[str, float]:
+        """How many of each parameter's values one token meets."""
+        routed = {x.name: x.spec.experts for x in self.spec.stacks if x.spec.experts}
+        sizes = {}
+        for name, p in self.parameters().items():
+            experts = routed[name.partition(".")[0]] if p.kind == "experts" else None
+            sizes[name] = math.prod(p.shape) * (experts.active / experts.count if experts else 1)
+        return sizes
 
     @property
     def _copies(self) -> dict[str, str]:
         return self.lora.copies if self.lora else {}
+
+
+def _quantized_shapes(parameter: Any, kind: str, mesh: Mesh) -> Quantized:
+    (*others, inputs), (dtype, per_code) = parameter.shape, STORED_AS[kind]
+    blocks = (*others, inputs // block_size(inputs))
+    where = sharding(mesh, parameter.axes, blocks)  # For both, so that no block is split.
+    return Quantized(
+        jax.ShapeDtypeStruct((*others, inputs // per_code), jnp.dtype(dtype), sharding=where),
+        jax.ShapeDtypeStruct(blocks, jnp.float32, sharding=where),
+    )
 
 
 def by_name(params: Params) -> dict[str, Any]:
@@ -71,7 +96,10 @@ def _abstract(architecture: Architecture) -> tuple[Any, Any]:
     def build() -> Decoder:
         spec, lora = architecture.spec, architecture.lora
         kind = EncoderDecoder if spec.encoder else Decoder
-        model = kind(spec, architecture.dtype, architecture.remat, architecture.fused_attention)
+        remat = architecture.remat
+        if remat == "none" and lora is not None and lora.frozen_dtype in STORED_AS:
+            remat = "light"  # Otherwise every layer's weights would be kept at full size.
+        model = kind(spec, architecture.dtype, remat, architecture.fused_attention)
         if lora is not None:
             for name in lora.layers:
                 layer: Any = reduce(getattr, name.split("."), model)

@@ -1,5 +1,7 @@
 """A decoder-only transformer over packed rows."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -7,9 +9,11 @@ from flax import nnx
 from orpo_exp.kernels.mask import Alibi, Mask, SoftCap, causal_mask
 from orpo_exp.kernels.matmul import matmul
 from orpo_exp.kernels.rope import rotation
-from orpo_exp.models.blocks import Block, Cache, KeysValues, Memory, View, run_stack
+from orpo_exp.models.attention import Memory, View
+from orpo_exp.models.blocks import Block, Trace
 from orpo_exp.models.layers import Embedding, Norm
 from orpo_exp.models.spec import ModelSpec
+from orpo_exp.models.stacks import prepare_stack, run_layers
 from orpo_exp.types import Array, Prompts, TokenRows
 
 
@@ -19,44 +23,64 @@ class Decoder(nnx.Module):
         vocab, places = ("vocab", spec.vocab_size), (None, spec.max_positions)
         self.tokens = Embedding(vocab, spec.width)
         self.positions = Embedding(places, spec.width) if spec.learned_positions else None
-        self.blocks = Block(spec, spec.layers, reads_encoder=spec.encoder is not None)
+        for name, own, layers in spec.stacks:
+            setattr(self, name, Block(own, len(layers), reads_encoder=spec.encoder is not None))
         self.final_norm = Norm(spec)
         self.head = None if spec.tied_head else Embedding(vocab, spec.width)
 
     def __call__(self, inputs: TokenRows) -> jax.Array:
         """The final hidden states, [rows, length, width]."""
+        return self.with_loads(inputs, None)[0]
+
+    def with_loads(
+        self, inputs: TokenRows, counted: "Array | None"
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """Also how many of the `counted` tokens, [rows, length], each layer's experts took."""
         memory = self.encode(inputs.prompts, inputs.positions)
-        return self.decode(inputs.tokens, causal_mask(inputs), memory)[0]
+        hidden, traces = self.decode(inputs.tokens, causal_mask(inputs), memory)
+        routed = [trace.experts for trace in traces if trace.experts is not None]
+        if counted is None or not routed:
+            return hidden, None
+        chosen = jnp.concatenate(routed)  # [layers, rows * length, active experts]
+        is_taken = chosen[..., None] == jnp.arange(self.spec.load_shape[1])
+        is_taken &= jnp.reshape(counted, (1, -1, 1, 1))
+        return hidden, is_taken.sum(axis=(1, 2), dtype=jnp.float32)
 
     def encode(self, prompts: Prompts | None, reader_positions: Array) -> Memory | None:
         """A decoder alone has its prompts among its own tokens."""
         return None
 
     def decode(
-        self, tokens: Array, mask: Mask, memory: Memory | None, cache: Cache | None = None
-    ) -> tuple[jax.Array, KeysValues | None]:
+        self,
+        tokens: Array,
+        mask: Mask,
+        memory: Memory | None,
+        past: list[Any] | None = None,
+        keep: bool = False,
+    ) -> tuple[jax.Array, list[Trace]]:
+        """`past` and the traces are by stack. `keep` asks for what generation must keep."""
         spec = self.spec
         x = self.tokens(tokens).astype(jnp.float32) * spec.embedding_scale
         if self.positions is not None:
             x += self.positions(mask.query_positions)
-        view = self.view(mask)
-        x, entries = run_stack(self.blocks, x.astype(self.dtype), view, self.remat, memory, cache)
-        return (self.final_norm(x) * spec.output_scale).reshape(*tokens.shape, -1), entries
+        functions, inputs = [], {}
+        for kind, (name, own, layers) in enumerate(spec.stacks):
+            view = self.view(mask, own)
+            if own.delta is not None and past is None:
+                view = view._replace(parents=mask.parents())
+            how = (view, self.remat, memory, past and past[kind], keep)
+            function, inputs[kind] = prepare_stack(getattr(self, name), layers, *how)
+            functions.append(function)
+        x, traces = run_layers(spec.layer_kinds, functions, x.astype(self.dtype), inputs)
+        hidden = (self.final_norm(x) * spec.output_scale).reshape(*tokens.shape, -1)
+        return hidden, [traces[kind] for kind in sorted(traces)]
 
-    def view(self, mask: Mask) -> View:
-        spec = self.spec
+    def view(self, mask: Mask, spec: ModelSpec) -> View:
         if spec.alibi:
             return View(mask, None, Alibi(spec.query_scale), Alibi.slopes(spec.heads))
         angles = rotation(spec.rope, mask.query_positions) if spec.rope else None
         cap = SoftCap(spec.attention_cap) if spec.attention_cap else None
         return View(mask, angles, cap, fused=self.fused)
-
-    def empty_cache(self, rows: int, length: int) -> Cache:
-        spec = self.spec
-        zeros = jnp.zeros(
-            (spec.layers, rows, length, spec.num_kv_heads, spec.head_size), self.dtype
-        )
-        return Cache(KeysValues(zeros, zeros), jnp.int32(0))
 
     @property
     def head_weight(self) -> jax.Array:

@@ -4,18 +4,12 @@ import jax
 from flax import nnx
 
 from orpo_exp.kernels.mask import Buckets, Mask
-from orpo_exp.models.blocks import (
-    Block,
-    KeysValues,
-    Memory,
-    View,
-    head_projection,
-    run_stack,
-    split_heads,
-)
+from orpo_exp.models.attention import Memory, View, head_projection, split_heads
+from orpo_exp.models.blocks import Block
 from orpo_exp.models.decoder import Decoder
 from orpo_exp.models.layers import Linear, Norm, parameter
 from orpo_exp.models.spec import EncoderSpec, ModelSpec
+from orpo_exp.models.stacks import prepare_stack
 from orpo_exp.types import Array, Prompts
 
 
@@ -40,20 +34,20 @@ class EncoderDecoder(Decoder):
         self.memory_key = head_projection(spec, spec.layers, spec.num_kv_heads)
         self.memory_value = head_projection(spec, spec.layers, spec.num_kv_heads)
 
-    def view(self, mask: Mask) -> View:
+    def view(self, mask: Mask, spec: ModelSpec) -> View:
         return self.position_bias.view(mask)
 
     def encode(self, prompts: Prompts | None, reader_positions: Array) -> Memory:
-        assert prompts is not None
+        assert prompts is not None and self.spec.encoder is not None
         within = Mask(*prompts.own_span, prompts.positions, prompts.positions)
         x = self.tokens(prompts.tokens).astype(self.dtype)
-        x, _ = run_stack(
-            self.encoder_blocks, x, self.encoder_position_bias.view(within), self.remat
-        )
+        view, layers = self.encoder_position_bias.view(within), range(self.spec.encoder.layers)
+        layer, inputs = prepare_stack(self.encoder_blocks, layers, view, self.remat)
+        x, _ = jax.lax.scan(layer, x, inputs)
         x, rows = self.encoder_norm(x), len(prompts.tokens)
 
-        def project(layer: tuple[Linear, Linear]) -> KeysValues:
-            return KeysValues(*(split_heads(f(x), rows, self.spec.head_size) for f in layer))
+        def project(layer: tuple[Linear, Linear]) -> tuple[jax.Array, ...]:
+            return tuple(split_heads(f(x), rows, self.spec.head_size) for f in layer)
 
         entries = jax.lax.map(project, (self.memory_key, self.memory_value))
         return Memory(entries, Mask(*prompts.reader_span, reader_positions, prompts.positions))

@@ -12,20 +12,21 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
-from orpo_exp.kernels.matmul import matmul
+from orpo_exp.kernels.matmul import MATMUL_RESULT, matmul
 from orpo_exp.models.spec import ACTIVATIONS, ModelSpec
 from orpo_exp.parallel.mesh import constrain
 from orpo_exp.types import Array
 
-MATMUL_RESULT = "matmul_result"  # For rematerialisation policies.
-
 Dim = tuple[str | None, int]  # A logical axis and its size.
 
 
-def parameter(*dims: Dim, decays: bool = True) -> nnx.Param:
-    """A placeholder: the values always come from outside."""
+def parameter(*dims: Dim, decays: bool = True, kind: str = "") -> nnx.Param:
+    """A placeholder: the values always come from outside.
+
+    The kinds "linear" and "experts" can be quantised, and LoRA adapts the first.
+    """
     axes, shape = zip(*dims, strict=True)
-    return nnx.Param(jnp.zeros(shape, jnp.float32), axes=axes, decays=decays)
+    return nnx.Param(jnp.zeros(shape, jnp.float32), axes=axes, decays=decays, kind=kind)
 
 
 class Embedding(nnx.Module):
@@ -77,7 +78,7 @@ class Linear(nnx.Module):
     """[tokens, inputs] to [tokens, outputs]. It is sharded by its axes, and LoRA can adapt it."""
 
     def __init__(self, layers: int, inputs: Dim, outputs: Dim, bias: bool) -> None:
-        self.weight = parameter((None, layers), outputs, inputs)
+        self.weight = parameter((None, layers), outputs, inputs, kind="linear")
         self.bias = parameter((None, layers), outputs, decays=False) if bias else None
         self.bias_matters = True
         self.lora: LowRank | None = nnx.data(None)
@@ -92,6 +93,12 @@ class Linear(nnx.Module):
         return checkpoint_name(y, MATMUL_RESULT)
 
 
+def unit_rms(x: jax.Array, epsilon: float) -> jax.Array:
+    """Along the last axis, in float32."""
+    x = x.astype(jnp.float32)
+    return x * jax.lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + epsilon)
+
+
 class Norm(nnx.Module):
     def __init__(self, spec: ModelSpec, layers: int | None = None, size: int | None = None) -> None:
         self.epsilon, self.offset = spec.norm_epsilon, spec.norm_offset
@@ -103,8 +110,7 @@ class Norm(nnx.Module):
         y = x.astype(jnp.float32)
         if self.bias is not None:
             y -= y.mean(axis=-1, keepdims=True)
-        y *= jax.lax.rsqrt(jnp.square(y).mean(axis=-1, keepdims=True) + self.epsilon)
-        y *= self.weight[...].astype(jnp.float32) + self.offset
+        y = unit_rms(y, self.epsilon) * (self.weight[...].astype(jnp.float32) + self.offset)
         return (y if self.bias is None else y + self.bias[...]).astype(x.dtype)
 
 

@@ -54,10 +54,13 @@ def module_name(target: Weight) -> str:
 def pick_lora(
     settings: LoraSettings,
     weights: Sequence[Weight],
-    present: Container[str],
+    adaptable: Container[str],
     tokens: Sequence[int] = (),
 ) -> Lora | None:
-    """A target is `all`, `attention`, `mlp`, or the end of a module's name, as in PEFT."""
+    """A target is `all`, `attention`, `mlp`, or the end of a module's name, as in PEFT.
+
+    `adaptable` names the weights of the linear layers.
+    """
     if not settings.rank:
         return None
 
@@ -66,12 +69,7 @@ def pick_lora(
             return any(part in weight.ours[0] for part in _KINDS[target])
         return module_name(weight).endswith(f".{target}")
 
-    linear = [
-        weight
-        for weight in weights
-        if weight.ours[0] in present and weight.ours[0].endswith(".weight")
-        if matches(weight, "all") and "norm" not in weight.ours[0]
-    ]
+    linear = [w for w in weights if w.ours[0] in adaptable and matches(w, "all")]
     for target in settings.targets or ("nothing",):
         if not any(matches(weight, target) for weight in linear):
             names = dict.fromkeys(module_name(weight).rpartition(".")[2] for weight in linear)

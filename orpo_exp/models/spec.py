@@ -1,9 +1,9 @@
 """What a family says about a checkpoint: its architecture, and its weights' names."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 
@@ -32,6 +32,33 @@ class EncoderSpec:
 
 
 @dataclass(frozen=True)
+class ExpertSpec:
+    count: int
+    active: int  # For each token.
+    width: int
+    renormalize: bool = True  # So that the active experts' weights add up to 1.
+
+
+@dataclass(frozen=True)
+class DeltaSpec:
+    """The sizes of a linear-attention layer."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int  # Of its convolution.
+
+
+class Stack(NamedTuple):
+    """The layers of one kind. Their parameters are held together, under `name`."""
+
+    name: str
+    spec: "ModelSpec"
+    layers: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     vocab_size: int
     width: int
@@ -39,7 +66,7 @@ class ModelSpec:
     heads: int
     num_kv_heads: int
     head_size: int
-    mlp_width: int
+    mlp_width: int  # 0 where a layer has only experts.
     max_positions: int
     activation: str
     # What a block is made of. Each is built from `(spec, layers)`, for a whole stack.
@@ -55,28 +82,77 @@ class ModelSpec:
 
     # How tokens know their places. An encoder-decoder has its buckets instead.
     rope: Rope | None = None
+    ropes: tuple[Rope | None, ...] = ()  # One a layer, where they differ.
+    query_growth: tuple[float, int] | None = None  # Its rate, and the position where it starts.
     learned_positions: bool = False
     alibi: bool = False
     windows: tuple[int | None, ...] = ()  # One a layer, or none at all.
 
     scale_by_depth: bool = False
-    head_norms: bool = False  # Of each head's queries and keys.
+    query_key_norms: Literal["head", "whole"] | None = None  # Over each head, or over all at once.
+    value_norm: bool = False
+    keys_are_values: bool = False  # One projection gives both.
+    attention_gate: bool = False
+    attention_norm: bool = True  # Of each part's input.
+    mlp_norm: bool = True
     parallel: bool = False  # Attention and the MLP both read the layer's input.
     shared_norm: bool = False  # And they read it through one norm.
     output_norms: bool = False  # Of what attention and the MLP add.
     norm_offset: float = 0.0  # Added to a norm's stored gain.
+    residual_scale: float = 1.0
+    layer_scale: bool = False  # A stored constant scales each layer's output.
     embedding_scale: float = 1.0
     output_scale: float = 1.0
     attention_cap: float | None = None
     logit_cap: float | None = None
     encoder: EncoderSpec | None = None
+    experts: ExpertSpec | None = None
+    delta: DeltaSpec | None = None
+
+    # Set by `layered`. Kind 0 is this spec's own, and kind n is `others[n - 1]`.
+    kinds: tuple[int, ...] = ()
+    others: tuple["ModelSpec", ...] = ()
+
+    @property
+    def layer_kinds(self) -> tuple[int, ...]:
+        return self.kinds or (0,) * self.layers
+
+    @property
+    def stacks(self) -> list[Stack]:
+        return [
+            Stack(
+                f"blocks_{kind}" if kind else "blocks",
+                spec,
+                tuple(layer for layer, own in enumerate(self.layer_kinds) if own == kind),
+            )
+            for kind, spec in enumerate((self, *self.others))
+        ]
+
+    @property
+    def load_shape(self) -> tuple[int, int]:
+        """The layers that have experts, and how many each has."""
+        counts = [x.spec.experts.count for x in self.stacks if x.spec.experts for _ in x.layers]
+        return len(counts), max(counts, default=0)
+
+    @property
+    def active_mlp_width(self) -> int:
+        """What one token passes through, in the widest layer."""
+        own = self.mlp_width + (self.experts.active * self.experts.width if self.experts else 0)
+        return max([own, *(other.active_mlp_width for other in self.others)])
+
+
+def layered(specs: Sequence[ModelSpec]) -> ModelSpec:
+    """A model whose layers differ in their parameters, from one spec a layer."""
+    first, *others = distinct = list(dict.fromkeys(specs))
+    return replace(first, kinds=tuple(map(distinct.index, specs)), others=tuple(others))
 
 
 class Weight(NamedTuple):
     """One tensor of a Hugging Face checkpoint, and the parameters of ours that it holds.
 
     A `{}` in `theirs` stands for the layer. Several `ours` lie side by side along the output axis,
-    taking turns `groups` times. Our kernels are [out, in]; `transposed` means theirs is [in, out].
+    taking turns `groups` times, or once an expert. Our kernels are [out, in];
+    `transposed` means theirs is [in, out].
     """
 
     theirs: str

@@ -67,7 +67,9 @@ def export_run(
     }
     with hosts.together("exported"):
         if lora is None:
-            export_model(params, base, folder.written, dtype, texts, programs)
+            if start is None and base.family.is_wrapper:
+                start = _frozen_model(folder, config)
+            export_model(params, start, base, folder.written, dtype, texts, programs)
         else:
             start = start or _frozen_model(folder, config)
             export_lora(params, lora, start, base, folder.written, dtype, texts, programs)
@@ -86,7 +88,7 @@ def upload_export(folder: RunFolder, config: Config) -> None:
 
 
 def _frozen_model(folder: RunFolder, config: Config) -> ModelFolder:
-    """A LoRA checkpoint has no frozen weights. They are where the run found them, or have moved."""
+    """A checkpoint has only trained weights. The rest are where the run found them, or moved."""
     record, stored = folder.summary.model, folder.read_config()["model"]
     for place in (
         (record.path, record.commit, config.model.base_path or stored.get("base_path")),
@@ -99,7 +101,7 @@ def _frozen_model(folder: RunFolder, config: Config) -> ModelFolder:
                     found = with_tokens(with_resolved_head(found), folder.summary.template_tokens)
                     return continuing(found, LoraSettings(**stored["lora"]))[0]
     raise OrpoError(
-        f"This LoRA run started from {record.path}, which is gone or has changed. "
+        f"The export needs the frozen weights of {record.path}, which is gone or has changed. "
         "Set model.path to a copy of those weights."
     )
 

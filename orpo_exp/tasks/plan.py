@@ -13,7 +13,7 @@ from orpo_exp.data.lengths import token_lengths
 from orpo_exp.data.sources import find_sources
 from orpo_exp.errors import Unavailable
 from orpo_exp.hf.folder import ModelFolder
-from orpo_exp.inference.generate import lower_generation
+from orpo_exp.inference.generate import Generator
 from orpo_exp.losses import LossConfig
 from orpo_exp.models.architecture import Architecture
 from orpo_exp.parallel.absent import absent_devices
@@ -92,8 +92,10 @@ def _peaks(config: Config, layout: Layout) -> tuple[dict[str, float], bool]:
     lowered = layout.other_programs()
     if config.train.samples:
         prompts = (config.train.samples, int(layout.workload.scored[:, 0].max()))
-        model = (layout.architecture, layout.mesh)
-        lowered["generation"] = lower_generation(*model, *prompts, config.generate)
+        model = (layout.architecture, layout.mesh, layout.architecture.shapes(layout.mesh))
+        lowered["generation"] = Generator(layout.programs, *model, [0], config.generate).lower(
+            *prompts
+        )
     builds = {"training": partial(layout.compiled, layout.largest_call())}
     builds |= {name: program.compile for name, program in lowered.items()}
     peaks, resident = {}, memory.resident_gib(layout)

@@ -62,7 +62,7 @@ def _tensor_sizes(spec: ModelSpec, devices: Sequence[Any]) -> list[int]:
     island = "slice_index" if devices[0].platform == "tpu" else "process_index"
     joined = Counter(getattr(device, island, 0) for device in devices).values()
     heads = spec.heads if spec.num_kv_heads == 1 else spec.num_kv_heads
-    most = math.gcd(heads, spec.mlp_width, *joined)
+    most = math.gcd(heads, spec.mlp_width, spec.experts.width if spec.experts else 0, *joined)
     return [size for size in range(2, most + 1) if most % size == 0]
 
 
@@ -77,7 +77,8 @@ def _choices(config: Config, start: Layout, mesh: Mesh, usable: float | None) ->
     for limit in dict.fromkeys(min(limit, useful) for limit in asked[: 3 if usable else 1]):
         remats = ["light", "full"] if train.remat == "auto" else [train.remat]
         if usable is None and train.remat == "auto":
-            kept = spec.layers * max(limit, slots.max()) * (5 * spec.width + 2 * spec.mlp_width)
+            each = 5 * spec.width + 2 * spec.active_mlp_width
+            kept = spec.layers * max(limit, slots.max()) * each
             is_small = kept * jnp.dtype(architecture.dtype).itemsize <= _CPU_KEPT_BYTES
             remats = ["light" if is_small else "full"]
         for remat in remats:
@@ -104,7 +105,8 @@ def _step_seconds(layout: Layout) -> float:
     )
     recomputes = architecture.remat == "full"
     passes = (2 if architecture.lora else 3) + 0.75 * recomputes
-    compute = 2 * passes * weights / (_EFFICIENCY * chip.tflops * 1e12)
+    active = sum(architecture.active_sizes().values()) / tensor
+    compute = 2 * passes * active / (_EFFICIENCY * chip.tflops * 1e12)
     exchanged = (4 + recomputes) * spec.layers * spec.width * size * 2 * (1 - 1 / tensor)
     gathered = 3 * weights * size * (1 - 1 / layout.mesh.shape["fsdp"])
     link, batches = chip.link_gb * 1e9, layout.workload.batches(_BATCHES)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from orpo_exp.losses import Hyperparams, LossConfig, loss_shares
+from orpo_exp.training.expert_load import LOADS
 from orpo_exp.types import Metrics, Params, Scores, Totals
 
 
@@ -20,7 +21,10 @@ def accumulate_gradients(
     """Adds to `grads`, and gives the metrics' shares. With no `grads` it only evaluates."""
 
     def objective(params: Params) -> tuple[jax.Array, Metrics]:
-        shares = loss_shares(loss, score(params), totals, hyperparams)
+        scores = score(params)
+        shares = loss_shares(loss, scores, totals, hyperparams)
+        if scores.loads is not None:
+            shares[LOADS] = jnp.asarray(scores.loads)
         return shares["loss"], shares
 
     if grads is None:

@@ -151,4 +151,4 @@ def join_scores(parts: Sequence[Scores], order: Any = slice(None)) -> Scores:
             return np.concatenate(values)[order]
         return np.array(np.sum(values, dtype=np.float64))
 
-    return jax.tree.map(join, *jax.device_get(parts))
+    return jax.tree.map(join, *jax.device_get([part._replace(loads=None) for part in parts]))

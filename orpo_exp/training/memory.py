@@ -45,13 +45,16 @@ def estimated_gib(layout: Layout) -> float:
     architecture, tensor = layout.architecture, layout.mesh.shape["tensor"]
     spec, size = architecture.spec, jnp.dtype(architecture.dtype).itemsize
     slots = max(layout.limit, int(layout.workload.trained.sum(axis=1).max()))
-    split = 2 * (spec.head_size * (spec.heads + spec.num_kv_heads) + spec.mlp_width) / tensor
+    split = 2 * (spec.head_size * (spec.heads + spec.num_kv_heads) + spec.active_mlp_width) / tensor
     kept = spec.width if architecture.remat == "full" else 3 * spec.width + split
-    activations = slots * (spec.layers * kept + 8 * (spec.width + spec.mlp_width / tensor)) * size
+    working = 8 * (spec.width + spec.active_mlp_width / tensor)
+    activations = slots * (spec.layers * kept + working) * size
     weights = count_parameters(architecture)
     # Two layers are gathered at a time, beside one's gradient. So are the head and its gradient.
     gathered = (weights / spec.layers * (2 * size + 4) + 8 * spec.vocab_size * spec.width) / tensor
     rounded = weights * size * layout.mesh.shape["data"] / layout.mesh.size * (size < 4)
+    if architecture.lora is not None:  # Frozen weights need no copy in the compute type.
+        rounded = 0
     return resident_gib(layout) + (activations + gathered + rounded) / GIB
 
 
@@ -85,6 +88,8 @@ def advice(config: Config, layout: Layout, limit_gib: float | None) -> list[str]
     mesh, architecture, resident = layout.mesh, layout.architecture, resident_gib(layout)
     spread = [f"use mesh=fsdp, not mesh.data={mesh.shape['data']}"] * (mesh.shape["data"] > 1)
     lora = ["set model.lora.rank=16 to train adapters alone"] * (architecture.lora is None)
+    if architecture.lora is not None and architecture.lora.frozen_dtype != "nf4":
+        lora = ["set model.lora.frozen_dtype=nf4 to hold the frozen weights in 4 bits"]
     if limit_gib is not None and resident > 0.8 * limit_gib:
         ways = mesh.size // mesh.shape["data"]
         enough = 2 ** math.ceil(math.log2(ways * resident / (0.6 * limit_gib)))

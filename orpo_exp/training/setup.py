@@ -78,9 +78,10 @@ def check_loss(config: Config) -> None:
 
 
 def lora_of(settings: LoraSettings, model: ModelFolder) -> Lora | None:
-    present = Architecture(model.spec).parameters()
+    parameters = Architecture(model.spec).parameters()
+    linear = {name for name, parameter in parameters.items() if parameter.kind == "linear"}
     tokens = model.template_tokens.ids if model.template_tokens else ()
-    return pick_lora(settings, model.family.weights(model.spec), present, tokens)
+    return pick_lora(settings, model.family.table(model.spec), linear, tokens)
 
 
 def with_device_defaults(config: Config) -> Config:

@@ -8,6 +8,7 @@ from jax.sharding import PartitionSpec
 
 from orpo_exp.config.settings import OptimSettings
 from orpo_exp.losses import Hyperparams, LossConfig
+from orpo_exp.training.expert_load import with_load_metrics
 from orpo_exp.training.packed.collate import PackedBatch
 from orpo_exp.training.packed.gradients import packed_gradients
 from orpo_exp.training.padded.forward import Batch, Forward
@@ -57,6 +58,7 @@ def orpo_step(
         grads, metrics = packed_gradients(state, batch, loss, hyperparams, is_training)
     else:
         grads, metrics = _compiled.gradients(state, batch, hyperparams)
+    metrics = with_load_metrics(metrics)
     if grads is None:
         return metrics
 

@@ -1,6 +1,5 @@
 """The arithmetic that a step can't do without, and its share of what the devices could do."""
 
-import math
 import statistics
 import time
 
@@ -21,10 +20,11 @@ def useful_flops(layout: Layout, lengths: np.ndarray) -> float:
     answers = chosen + rejected * layout.loss.needs_pairs
     trunks = 0 if layout.has_encoder else prompts - len(lengths)
     products = spec.vocab_size * spec.width * (answers + trunks * layout.loss.scores_prompt)
+    sizes = architecture.active_sizes()
     for name, parameter in architecture.parameters().items():
-        if len(parameter.shape) == 3:
+        if parameter.kind or len(parameter.shape) == 3:
             tokens = prompts if name.startswith(("encoder_", "memory_")) else trunks + answers
-            products += math.prod(parameter.shape) * tokens
+            products += sizes[name] * tokens
     return float(products * (4 if architecture.lora else 6))  # Frozen weights have no gradient.
 
 

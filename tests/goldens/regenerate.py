@@ -12,6 +12,7 @@ import tokenizers
 import torch
 import transformers
 import trl
+from safetensors.numpy import load_file
 
 from benchmarks import run_trl
 from benchmarks.run_trl import token_logprobs
@@ -27,7 +28,7 @@ TRL_RUNS = {
     **{loss: {"learning_rate": 1e-3, "loss": loss} for loss in ("dpo", "ipo", "simpo", "cpo")},
 }
 MODELS = tiny.CONFIGS | tiny.EXAMPLE_CONFIGS
-ADAPTED = ("llama", "gpt2", "falcon_40b", "phi3", "flan_t5")
+ADAPTED = ("llama", "gpt2", "falcon_40b", "phi3", "flan_t5", "qwen3_5")
 KEPT = ("loss", "nll_loss", "grad_norm", "learning_rate", "log_odds", "logps/", "rewards/")
 
 
@@ -61,6 +62,16 @@ def mean_logprobs(model):
     ]
 
 
+def grad_norm(model):
+    """Of the sum of the chosen answers' mean log-probabilities, less half the rejected ones'."""
+    for prompt, *answers in tiny.random_examples():
+        chosen, rejected = (token_logprobs(model, prompt, answer).mean() for answer in answers)
+        (chosen - rejected / 2).backward()
+    return (
+        sum(p.grad.square().sum() for p in model.parameters() if p.grad is not None).item() ** 0.5
+    )
+
+
 def greedy(model, prompt):
     found = model.generate(torch.tensor(prompt)[None], max_new_tokens=12, do_sample=False)[0]
     return found[1 if model.config.is_encoder_decoder else len(prompt) :].tolist()
@@ -73,12 +84,16 @@ def describe_model(name, folder):
     shapes = {key: list(value.shape) for key, value in blank.named_parameters()}
     if name == "flan_t5":
         shapes["lm_head.weight"] = shapes["shared.weight"]
+    if name in tiny.NEWER_CONFIGS:  # Their files have other names than their modules.
+        blank.save_pretrained(folder)
+        shapes = {key: list(x.shape) for key, x in load_file(folder / "model.safetensors").items()}
     model = load(tiny.write_model(folder, name, shapes))
     prompt, answer, _ = tiny.random_examples()[1]
     return {
         "shapes": shapes,
         "logprobs": [round(value, 5) for value in token_logprobs(model, prompt, answer).tolist()],
         "means": mean_logprobs(model),
+        "grad_norm": grad_norm(model),
         "greedy": [greedy(model, prompt) for prompt, _, _ in tiny.random_examples()],
     }
 

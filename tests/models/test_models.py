@@ -3,6 +3,7 @@
 import json
 
 import jax
+import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
@@ -13,11 +14,14 @@ from orpo_exp.config.settings import GenerateSettings
 from orpo_exp.errors import OrpoError
 from orpo_exp.hf import writer
 from orpo_exp.hf.folder import find_model
-from orpo_exp.hf.tensors import their_shapes, trained_tensors
+from orpo_exp.hf.tensors import as_in_files, trained_tensors
 from orpo_exp.inference.generate import generate
+from orpo_exp.training.packed.pack import pack
+from orpo_exp.training.packed.row_plan import Microbatch, Shape
+from orpo_exp.training.packed.score import score_packed
 from orpo_exp.training.padded.collate import pad_examples
 from tests import tiny
-from tests.helpers import EXAMPLES, PROGRAMS, load_model, mean_logprobs
+from tests.helpers import EXAMPLES, PROGRAMS, load_model
 
 OTHER_ROPES = ("llama3", "linear", "dynamic", "yarn", "phi3_long", "llama_biased", "gpt2_scaled")
 
@@ -28,14 +32,12 @@ def load(path):
 
 
 def save(params, folder, target, dtype="float32"):
-    tensors, files = (
-        trained_tensors(params, folder, PROGRAMS),
-        writer.shard_files(their_shapes(folder), dtype),
-    )
-    for name, shapes in files.items():
-        writer.write_file(shapes, tensors, dtype, target / name)
+    shapes, tensors = as_in_files(trained_tensors(params, folder, PROGRAMS), folder, dtype)
+    files = writer.shard_files(shapes)
+    for name, own in files.items():
+        writer.write_file(own, tensors, target / name)
     if len(files) > 1:
-        (target / writer.INDEX_FILE).write_text(json.dumps(writer.shard_index(files, dtype)))
+        (target / writer.INDEX_FILE).write_text(json.dumps(writer.shard_index(files)))
 
 
 def same_params(left, right):
@@ -50,10 +52,19 @@ def edit_config(folder, **changes):
 @pytest.mark.parametrize("name", tiny.CONFIGS)
 def test_both_layouts_match_transformers(name, tmp_path):
     golden, state = tiny.golden("models")[name], load_state(tiny.write_model(tmp_path, name))
-    packed = mean_logprobs(state.architecture, state.weights)
-    np.testing.assert_allclose(packed, golden["means"], atol=1e-4)
-
     has_encoder = state.architecture.spec.encoder is not None
+    row = pack(EXAMPLES, Microbatch(Shape(320, 160 * has_encoder), [[0, 1, 2, 3]]), has_encoder)
+
+    def objective(params):
+        scores = score_packed(state.architecture.bind(params), row, False)
+        means = jnp.stack([scores.chosen_logps, scores.rejected_logps], axis=1)[:4]
+        return (means[:, 0] - means[:, 1] / 2).sum(), means
+
+    grads, packed = jax.jit(jax.grad(objective, has_aux=True))(state.params)
+    np.testing.assert_allclose(packed, golden["means"], atol=1e-4)
+    norm = np.sqrt(sum(np.square(x).sum() for x in jax.tree.leaves(jax.device_get(grads))))
+    assert norm == pytest.approx(golden["grad_norm"], rel=1e-3)
+
     forward = jax.jit(lambda *inputs: concatenated_forward(*inputs, has_encoder, -100, 0))
     chosen, rejected, logits, *_ = forward(state, pad_examples(EXAMPLES, 4, 150, has_encoder))
     np.testing.assert_allclose(np.stack([chosen, rejected], 1), golden["means"], atol=1e-4)
@@ -104,7 +115,7 @@ def test_generation_stops_at_the_models_last_position(tmp_path):
     assert list(map(len, generate(PROGRAMS, *parts, [-5], GenerateSettings(6)))) == [0, 3, 6]
 
 
-@pytest.mark.parametrize("name", tiny.CONFIGS)
+@pytest.mark.parametrize("name", [n for n, c in tiny.CONFIGS.items() if "text_config" not in c])
 def test_saved_weights_have_transformers_names_and_values(name, tmp_path):
     folder, params = load(tiny.write_model(tmp_path / "in", name))
     save(params, folder, tmp_path)
@@ -155,7 +166,7 @@ def test_pickled_weights_are_refused_with_the_way_to_convert(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mamba"}, "'mamba'.*gpt2, llama, mistral"),
+        ({"model_type": "mamba"}, "'mamba'.*gpt2, .*llama, .*mistral"),
         ({"rope_scaling": {"rope_type": "spiral"}}, "rope_scaling.*spiral"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"is_causal": False}, "is_causal"),

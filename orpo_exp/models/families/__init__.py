@@ -1,11 +1,61 @@
 """The model families, one module each, and the table that users' own join."""
 
 from orpo_exp.errors import OrpoError
-from orpo_exp.models.families import falcon, gemma2, gpt2, llama, mistral, phi3, qwen2, qwen3, t5
+from orpo_exp.models.families import (
+    falcon,
+    gemma2,
+    gemma3,
+    gemma4,
+    gpt2,
+    gpt_neox,
+    granite,
+    llama,
+    ministral3,
+    mistral,
+    mixtral,
+    olmo,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    qwen3_moe,
+    smollm3,
+    t5,
+)
 from orpo_exp.models.family import Family
 from orpo_exp.registry import load_plugins
 
-_FAMILIES: dict[str, Family] = {}
+_FAMILIES: dict[str, Family] = {
+    "falcon": falcon.FAMILY,
+    "gemma2": gemma2.FAMILY,
+    "gemma3": gemma3.WRAPPER,
+    "gemma3_text": gemma3.FAMILY,
+    "gemma4": gemma4.WRAPPER,
+    "gemma4_text": gemma4.FAMILY,
+    "gpt2": gpt2.FAMILY,
+    "gpt_neox": gpt_neox.FAMILY,
+    "granite": granite.FAMILY,
+    "granitemoe": granite.WITH_EXPERTS,
+    "llama": llama.FAMILY,
+    "ministral3": ministral3.FAMILY,
+    "mistral": mistral.FAMILY,
+    "mistral3": ministral3.WRAPPER,
+    "mixtral": mixtral.FAMILY,
+    "olmo2": olmo.OLMO_2,
+    "olmo3": olmo.OLMO_3,
+    "phi3": phi3.FAMILY,
+    "qwen2": qwen2.FAMILY,
+    "qwen3": qwen3.FAMILY,
+    "qwen3_5": qwen3_5.WRAPPER,
+    "qwen3_5_moe": qwen3_5.WRAPPER_WITH_EXPERTS,
+    "qwen3_5_moe_text": qwen3_5.WITH_EXPERTS,
+    "qwen3_5_text": qwen3_5.FAMILY,
+    "qwen3_moe": qwen3_moe.FAMILY,
+    "RefinedWeb": falcon.REFINED_WEB,
+    "RefinedWebModel": falcon.REFINED_WEB,
+    "smollm3": smollm3.FAMILY,
+    "t5": t5.FAMILY,
+}
 
 
 def register_family(model_type: str, family: Family) -> None:
@@ -23,7 +73,3 @@ def family_names() -> list[str]:
     """With those of the installed plugins."""
     load_plugins()
     return sorted(_FAMILIES)
-
-
-for _module in (falcon, gemma2, gpt2, llama, mistral, phi3, qwen2, qwen3, t5):
-    register_family(_module.__name__.rpartition(".")[2], _module.FAMILY)

@@ -1,9 +1,10 @@
 """Falcon: 7B (one key head, parallel attention), 40B (grouped queries) and RW (ALiBi)."""
 
+from dataclasses import replace
 from typing import Any
 
 from orpo_exp.kernels.rope import make_rope
-from orpo_exp.models.blocks import SelfAttention
+from orpo_exp.models.attention import SelfAttention
 from orpo_exp.models.family import Family
 from orpo_exp.models.layers import Mlp
 from orpo_exp.models.spec import (
@@ -75,6 +76,21 @@ def translate(config: dict[str, Any]) -> ModelSpec:
     )
 
 
+def from_refined_web(config: dict[str, Any]) -> dict[str, Any]:
+    """The config from before transformers had Falcon. The tensors are the same."""
+    renamed = {"n_head": "num_attention_heads", "n_layer": "num_hidden_layers"}
+    renamed |= {"n_head_kv": "num_kv_heads"}
+    defaults = {"multi_query": False, "parallel_attn": False}
+    found = {renamed.get(key, key): value for key, value in config.items() if key != "auto_map"}
+    is_grouped = config["model_type"] == "RefinedWeb"
+    return defaults | found | {"model_type": "falcon", "new_decoder_architecture": is_grouped}
+
+
 FAMILY = Family(
     architecture="FalconForCausalLM", translate=translate, weights=weights, prefix="transformer."
+)
+REFINED_WEB = replace(
+    FAMILY,
+    translate=lambda config: translate(from_refined_web(config)),
+    export_config=from_refined_web,
 )

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from orpo_exp.models.blocks import SelfAttention
+from orpo_exp.models.attention import SelfAttention
 from orpo_exp.models.family import Family
 from orpo_exp.models.layers import Mlp
 from orpo_exp.models.spec import QUERY_KEY_VALUE, ModelSpec, Weight, module_weights, only

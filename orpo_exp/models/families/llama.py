@@ -4,12 +4,17 @@ from collections.abc import Iterable
 from typing import Any
 
 from orpo_exp.kernels.rope import make_rope
-from orpo_exp.models.blocks import SelfAttention
+from orpo_exp.models.attention import SelfAttention
 from orpo_exp.models.family import Family
 from orpo_exp.models.layers import GatedMlp
-from orpo_exp.models.spec import ModelSpec, Weight, module_weights, unsupported
+from orpo_exp.models.spec import ModelSpec, Weight, module_weights, only, unsupported
 
 LAYER = "model.layers.{}"
+QUERY_KEY_NORMS = (
+    *module_weights(f"{LAYER}.self_attn.q_norm", "blocks.attention.query_norm"),
+    *module_weights(f"{LAYER}.self_attn.k_norm", "blocks.attention.key_norm"),
+)
+FULL, SLIDING = "full_attention", "sliding_attention"
 
 
 def weights(spec: ModelSpec) -> list[Weight]:
@@ -36,6 +41,7 @@ def weights_but(spec: ModelSpec, *replacements: Weight) -> list[Weight]:
 
 
 def translate(config: dict[str, Any], may_rotate_part: bool = False) -> ModelSpec:
+    only(config, per_layer_config={})
     heads = config["num_attention_heads"]
     head_size = config.get("head_dim") or config["hidden_size"] // heads
     rope, max_positions = make_rope(head_size, config, may_rotate_part)
@@ -62,14 +68,26 @@ def translate(config: dict[str, Any], may_rotate_part: bool = False) -> ModelSpe
     )
 
 
+def layer_types(config: dict[str, Any], others: Iterable[bool], other: str = SLIDING) -> list[str]:
+    """`others` says which layers lack full attention, where the config has no `layer_types`."""
+    kinds = config.get("layer_types") or [other if is_other else FULL for is_other in others]
+    if not set(kinds) <= {FULL, other} or len(kinds) != config["num_hidden_layers"]:
+        raise unsupported("layer_types", kinds)
+    return list(kinds)
+
+
+def all_but_every(period: int, config: dict[str, Any]) -> list[bool]:
+    return [(layer + 1) % period != 0 for layer in range(config["num_hidden_layers"])]
+
+
 def windows(config: dict[str, Any], slides: Iterable[bool]) -> tuple[int | None, ...]:
-    """`slides` says which layers have the window, where the config has no `layer_types`."""
-    if kinds := config.get("layer_types"):
-        known = {"full_attention", "sliding_attention"}
-        if not set(kinds) <= known or len(kinds) != config["num_hidden_layers"]:
-            raise unsupported("layer_types", kinds)
-        slides = [kind == "sliding_attention" for kind in kinds]
-    return tuple(config.get("sliding_window") if has_window else None for has_window in slides)
+    kinds = layer_types(config, slides)
+    return tuple(config.get("sliding_window") if kind == SLIDING else None for kind in kinds)
+
+
+def without_rope(config: dict[str, Any]) -> dict[str, Any]:
+    """For a family that reads its ropes by layer type."""
+    return config | {"rope_parameters": None, "rope_scaling": None}
 
 
 FAMILY = Family(architecture="LlamaForCausalLM", translate=translate, weights=weights)

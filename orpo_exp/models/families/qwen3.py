@@ -5,19 +5,15 @@ from typing import Any
 
 from orpo_exp.models.families import llama, qwen2
 from orpo_exp.models.family import Family
-from orpo_exp.models.spec import ModelSpec, Weight, module_weights
+from orpo_exp.models.spec import ModelSpec, Weight
 
 
 def weights(spec: ModelSpec) -> list[Weight]:
-    return [
-        *llama.weights(spec),
-        *module_weights(f"{llama.LAYER}.self_attn.q_norm", "blocks.attention.query_norm"),
-        *module_weights(f"{llama.LAYER}.self_attn.k_norm", "blocks.attention.key_norm"),
-    ]
+    return [*llama.weights(spec), *llama.QUERY_KEY_NORMS]
 
 
 def translate(config: dict[str, Any]) -> ModelSpec:
-    return replace(qwen2.any_qwen({"head_dim": 128} | config), head_norms=True)
+    return replace(qwen2.any_qwen({"head_dim": 128} | config), query_key_norms="head")
 
 
 FAMILY = Family(architecture="Qwen3ForCausalLM", translate=translate, weights=weights)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from orpo_exp.models.blocks import SelfAttention
+from orpo_exp.models.attention import SelfAttention
 from orpo_exp.models.family import Family
 from orpo_exp.models.layers import GatedMlp, Mlp
 from orpo_exp.models.spec import EncoderSpec, ModelSpec, Weight, only

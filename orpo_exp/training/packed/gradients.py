@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from jax.sharding import Mesh
 
 from orpo_exp.losses import Hyperparams, LossConfig, zero_metrics
 from orpo_exp.models.architecture import Architecture
+from orpo_exp.training.expert_load import zero_loads
 from orpo_exp.training.gradients import accumulate_gradients
 from orpo_exp.training.layout import step_totals
 from orpo_exp.training.packed.collate import PackedBatch, Stack
@@ -51,7 +53,8 @@ def packed_gradients(
         raise ValueError(f"The loss {loss.name} needs rejected_ids in every feature.")
     totals = step_totals(batch.counts, loss, has_encoder)
     grads = jax.tree.map(jnp.zeros_like, state.params) if is_training else None
-    sums: Sums = (grads, zero_metrics(loss, hyperparams))  # type: ignore[assignment]
+    zeros: dict[str, Any] = zero_metrics(loss, hyperparams)
+    sums: Sums = (grads, {**zero_loads(state.architecture.spec), **zeros})
     fixed = (state.architecture, state.mesh, loss.compiled_part)
     for stack in batch.stacks:
         if isinstance(stack.used, jax.core.Tracer) or stack.used:

@@ -15,6 +15,7 @@ from orpo_exp.losses import Hyperparams, LossConfig, zero_metrics
 from orpo_exp.models.architecture import Architecture
 from orpo_exp.parallel.allocator import release_memory
 from orpo_exp.parallel.mesh import LEAF_BY_LEAF, local_rows, sharding, shardings_of
+from orpo_exp.training.expert_load import zero_loads
 from orpo_exp.training.layout import Call, Layout, join_scores, step_totals
 from orpo_exp.training.optimizers import Optimizer
 from orpo_exp.training.packed.collate import PackedBatch, packed_batch, stack
@@ -149,8 +150,9 @@ class PackedLayout(Layout):
         return self._shapes(self.workload.scored, 1)
 
     @cached_property
-    def _zero_metrics(self) -> dict[str, np.float32]:
-        return zero_metrics(self.loss, self.loss.hyperparams(1))
+    def _zero_metrics(self) -> dict[str, Any]:
+        zeros = zero_metrics(self.loss, self.loss.hyperparams(1))
+        return zeros | zero_loads(self.architecture.spec)
 
     @cached_property
     def _local_rows(self) -> frozenset[int]:
@@ -196,8 +198,8 @@ class PackedLayout(Layout):
         weights = self.architecture.shapes(self.mesh)
         reference = np.zeros((0, 2)) if self.loss.needs_reference else None
         rows = self._abstract_rows(shape, reference)
-        scalar = jax.ShapeDtypeStruct((), jnp.float32, sharding=sharding(self.mesh))
-        metrics = dict.fromkeys(self._zero_metrics, scalar)
+        like = partial(jax.ShapeDtypeStruct, dtype=jnp.float32, sharding=sharding(self.mesh))
+        metrics = {name: like(zero.shape) for name, zero in self._zero_metrics.items()}
         inputs = (rows, self.totals(np.ones((1, 3), int)), self.loss.hyperparams(1))
         add = _jit_add_microbatch(self.architecture, self.mesh, self.loss.compiled_part)
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):

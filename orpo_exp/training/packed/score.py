@@ -18,7 +18,7 @@ def score_packed(model: Decoder, packed: PackedRows, scores_prompt: bool) -> Sco
     if encoder := model.spec.encoder:
         tokens = jnp.where(inputs.positions == 0, encoder.start_id, inputs.tokens)
         inputs = inputs._replace(tokens=tokens)
-    hidden = model(inputs)
+    hidden, loads = model.with_loads(inputs, packed.slots != NO_SLOT)
     logprobs, first_guess = target_logprobs(
         hidden, model.head_weight, packed.targets, wanted, model.spec.logit_cap
     )
@@ -38,4 +38,5 @@ def score_packed(model: Decoder, packed: PackedRows, scores_prompt: bool) -> Sco
         correct=by_slot(first_guess)[:, CHOSEN].sum(),
         lengths=counts[:, CHOSEN:],
         reference=None if packed.reference is None else packed.reference.reshape(-1, 2),
+        loads=loads,
     )

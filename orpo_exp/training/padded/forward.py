@@ -91,6 +91,19 @@ def concatenated_forward(
 
     A batch narrower than `max_length` is padded to it, for a fixed shape. Nothing is ever cut.
     """
+    options = (is_encoder_decoder, label_pad_token_id, padding_value, max_length)
+    return forward_with_loads(state, batch, *options)[:-1]
+
+
+def forward_with_loads(
+    state: TrainState,
+    batch: Batch,
+    is_encoder_decoder: bool,
+    label_pad_token_id: int,
+    padding_value: int | None,
+    max_length: int | None = None,
+) -> tuple:
+    """`concatenated_forward`'s results, and then the tokens that each expert took."""
     if padding_value is None:
         raise ValueError("padding_value is None. Pass the tokenizer's pad or end token id.")
     if bool(is_encoder_decoder) != _has_encoder(state):
@@ -111,7 +124,8 @@ def concatenated_forward(
         labels = _next(jnp.where(_is_predicted(real), labels, pad), pad)
         likely = _next(jnp.where(_is_predicted(real), tokens, pad)[:pairs], pad)
     model = state.model
-    logits = model.logits(model(inputs))
+    hidden, loads = model.with_loads(inputs, jnp.concatenate([likely, labels[pairs:]]) != pad)
+    logits = model.logits(hidden)
     logps = get_batch_logps(logits, labels, True, pad, is_encoder_decoder=True)
 
     likelihood = get_batch_logps(logits[:pairs], likely, False, pad, is_encoder_decoder=True)
@@ -119,7 +133,7 @@ def concatenated_forward(
     scored = labels[:pairs] != pad
     correct = scored & (logits[:pairs].argmax(axis=-1) == labels[:pairs])
     accuracy = correct.sum() / jnp.maximum(scored.sum(), 1)
-    return logps[:pairs], logps[pairs:], logits[:pairs], logits[pairs:], nll, accuracy
+    return logps[:pairs], logps[pairs:], logits[:pairs], logits[pairs:], nll, accuracy, loads
 
 
 def _behind_encoder(
@@ -160,12 +174,12 @@ def padded_totals(state: TrainState, batch: Batch, loss: LossConfig) -> Totals:
 
 def score_padded(state: TrainState, batch: Batch, forward: Forward, loss: LossConfig) -> Scores:
     """Undo `forward`'s means over this batch, so that they can be taken over a whole step."""
-    chosen, rejected, _, _, nll, accuracy = forward(state, batch)
+    chosen, rejected, _, _, nll, accuracy, *loads = forward(state, batch)
     sequence, answer = _token_counts(state, batch, "chosen")
     nll_sum = nll * sequence.sum() if loss.scores_prompt else -(chosen * answer).sum()
     lengths = jnp.stack([answer, _token_counts(state, batch, "rejected")[1]], axis=1)
     known = [batch[key] for key in REFERENCE_KEYS if key in batch]
     reference = jnp.stack(known, axis=1) if len(known) == 2 else None
     return Scores(
-        chosen, rejected, answer > 0, nll_sum, accuracy * answer.sum(), lengths, reference
+        chosen, rejected, answer > 0, nll_sum, accuracy * answer.sum(), lengths, reference, *loads
     )

@@ -34,7 +34,7 @@ def padded_gradients(
 
     zeros = jax.tree.map(jnp.zeros_like, state.params) if is_training else None
     grads, shares = jax.lax.scan(add_microbatch, zeros, _split(batch, microbatches))
-    return grads, {name: values.sum() for name, values in shares.items()}
+    return grads, {name: values.sum(axis=0) for name, values in shares.items()}
 
 
 def _split(batch: Batch, parts: int) -> Batch:

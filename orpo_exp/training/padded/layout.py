@@ -17,7 +17,7 @@ from orpo_exp.training.layout import Call, Layout, join_scores
 from orpo_exp.training.optimizers import Optimizer
 from orpo_exp.training.packed.row_plan import round_up
 from orpo_exp.training.padded.collate import LABEL_PAD, pad_examples
-from orpo_exp.training.padded.forward import Batch, concatenated_forward, score_padded
+from orpo_exp.training.padded.forward import Batch, forward_with_loads, score_padded
 from orpo_exp.training.state import TrainState, abstract_state
 from orpo_exp.training.step import orpo_step
 from orpo_exp.types import Example, Metrics, Scores, Weights, lengths_of
@@ -113,7 +113,7 @@ def _forward(with_rejected: bool, state: TrainState, batch: Batch) -> tuple:
     if not with_rejected:
         batch = {key: x[:0] if key.startswith("rejected") else x for key, x in batch.items()}
     has_encoder = state.architecture.spec.encoder is not None
-    return concatenated_forward(state, batch, has_encoder, LABEL_PAD, 0)
+    return forward_with_loads(state, batch, has_encoder, LABEL_PAD, 0)
 
 
 def _jit_step(

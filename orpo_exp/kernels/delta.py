@@ -1,0 +1,115 @@
+"""The gated delta rule (arXiv 2412.06464), a chunk of tokens at a time, on packed rows.
+
+Each token decays a state, corrects what it holds for the token's key, and reads it with its query:
+
+    state = decay * state;  state += key * rate * (value - key @ state);  out = query @ state
+
+A token continues the state of the last token that it sees. So a state starts afresh at each pair
+and forks at the end of the prompt, as the attention mask does. Two states can be open at a chunk's
+edge: the current answer's, and its prompt's, which the other answer will need.
+
+Shapes: r rows, h heads, c and j tokens in a chunk, k key size, v value size, y and z two states.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from orpo_exp.kernels.mask import in_blocks
+from orpo_exp.kernels.matmul import matmul
+from orpo_exp.parallel.mesh import partition
+
+_CHUNK = 64
+
+
+class Steps(NamedTuple):
+    """In float32. Each begins with [r, length, h]."""
+
+    query: jax.Array  # [..., k]
+    key: jax.Array  # [..., k]
+    value: jax.Array  # [..., v]
+    log_decay: jax.Array
+    rate: jax.Array
+
+
+def delta_step(steps: Steps, state: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The definition, for one token a row. `state` is [r, h, k, v]."""
+    query, key, value, log_decay, rate = (x[:, 0] for x in steps)
+    state *= jnp.exp(log_decay)[..., None, None]
+    change = rate[..., None] * (value - matmul("rhk,rhkv->rhv", key, state))
+    state += key[..., None] * change[..., None, :]
+    return matmul("rhk,rhkv->rhv", query, state)[:, None], state
+
+
+def delta_rule(steps: Steps, until: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The outputs, [r, length, h, v], and the state that a token after the row would continue.
+
+    Token i sees token j when `j <= i < until[j]`.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty or mesh.size == 1:
+        return _chunked(steps, until)
+    rows, heads = partition(mesh, ("rows", "heads"), steps.rate.shape[::2])
+    each = PartitionSpec(rows, None, heads)
+    given, found = (each, PartitionSpec(rows)), (each, PartitionSpec(rows, heads))
+    return jax.shard_map(_chunked, in_specs=given, out_specs=found, check_vma=False)(steps, until)
+
+
+def _chunked(steps: Steps, until: jax.Array) -> tuple[jax.Array, jax.Array]:
+    rows, length, heads, key_size = steps.key.shape
+    chunks = jax.tree.map(lambda x: in_blocks(x, _CHUNK).swapaxes(0, 1), (steps, until))
+    count, _, size = chunks[1].shape
+    starts = jnp.arange(count) * size
+    ends = jnp.minimum(starts + size, length)
+
+    def open_until(edge: jax.Array) -> jax.Array:
+        """[r, z]: up to which token each of the states at this edge is seen."""
+        is_open = (jnp.arange(length) < edge) & (until > edge)
+        last = jnp.where(is_open, until, 0).max(axis=1)
+        return jnp.stack([jnp.where(is_open, until, last[:, None]).min(axis=1), last], axis=1)
+
+    edges = (starts, jax.vmap(open_until)(starts), ends, jax.vmap(open_until)(ends))
+    empty = jnp.zeros((rows, 2, heads, key_size, steps.value.shape[-1]), jnp.float32)
+    states, outputs = jax.lax.scan(jax.checkpoint(_chunk), empty, (*chunks, *edges))
+    return outputs.swapaxes(0, 1).reshape(rows, count * size, heads, -1)[:, :length], states[:, 0]
+
+
+def _chunk(states: jax.Array, inputs: tuple) -> tuple[jax.Array, jax.Array]:
+    (query, key, value, log_decay, rate), until, start, open_until, end, next_until = inputs
+    rows, size = until.shape
+    places = start + jnp.arange(size)
+    # The two states that leave the chunk are those that two later tokens would read.
+    later = jnp.stack([jnp.full(rows, end), next_until[:, 1] - 1], axis=1)
+    readers = jnp.concatenate([jnp.tile(places, (rows, 1)), later], axis=1)[..., None]
+    sees = (places <= readers) & (readers < until[:, None])  # [r, c + y, j]
+    is_open = readers < open_until[:, None]
+    enters = is_open & (is_open.cumsum(axis=-1) == 1)  # [r, c + y, z]: the state each continues
+
+    faded = matmul("rcj,rjh->rhc", sees.astype(jnp.float32), log_decay)
+    gaps = faded[..., None] - faded[:, :, None, :size]
+    between = jnp.exp(jnp.where(sees[:, None], gaps, -jnp.inf))  # [r, h, c + y, j]
+    entering = jnp.exp(faded)[..., None] * enters[:, None]  # [r, h, c + y, z]
+
+    def recalled(probe: jax.Array) -> jax.Array:
+        """[r, h, c, v]: what each token finds of the state that entered the chunk."""
+        found = matmul("rchk,rzhkv->rhczv", probe, states)
+        return (found * entering[:, :, :size, :, None]).sum(axis=3)
+
+    def within(probe: jax.Array) -> jax.Array:
+        return matmul("rchk,rjhk->rhcj", probe, key) * between[:, :, :size]
+
+    # A token's change depends on the changes before it, which makes a triangular system.
+    rates = rate.swapaxes(1, 2)[..., None]
+    changes = jax.lax.linalg.triangular_solve(
+        jnp.tril(rates * within(key), -1),
+        rates * (value.swapaxes(1, 2) - recalled(key)),
+        left_side=True,
+        lower=True,
+        unit_diagonal=True,
+    )
+    outputs = recalled(query) + matmul("rhcj,rhjv->rhcv", within(query), changes)
+    kept = matmul("rhyz,rzhkv->ryhkv", entering[:, :, size:], states)
+    keys = key.swapaxes(1, 2)[:, :, None] * between[:, :, size:, :, None]
+    return kept + matmul("rhyjk,rhjv->ryhkv", keys, changes), outputs.swapaxes(1, 2)

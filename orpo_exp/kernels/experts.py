@@ -1,0 +1,132 @@
+"""Runs each token through its own experts only, and drops none.
+
+A token's copies are sorted by expert, and each expert's are padded to whole tiles. A loop then
+multiplies a tile at a time by its expert's weights.
+
+Shapes: t tokens, k experts a token, e experts, n tiles, s slots in a tile, i inputs, o outputs.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import PartitionSpec
+
+from orpo_exp.kernels.matmul import MATMUL_RESULT, matmul
+from orpo_exp.parallel.mesh import partition, platform
+
+
+class Tiles(NamedTuple):
+    experts: jax.Array  # [n], each tile's
+    used: jax.Array  # [], how many hold any token
+    sources: jax.Array  # [n, s], the copy in each slot, or t * k for none
+    slots: jax.Array  # [t, k], where each copy lies
+
+
+def run_experts(
+    x: jax.Array,
+    chosen: jax.Array,
+    shares: jax.Array,
+    weights: tuple[jax.Array, jax.Array, jax.Array],
+    activation: Callable[[jax.Array], jax.Array],
+) -> jax.Array:
+    """`x` is [t, width], and `chosen` and `shares` [t, k]. `weights` are gate, up and down.
+
+    Each device takes its own tokens through its own part of every expert's width, so the devices
+    have the same work whatever the router does.
+    """
+
+    def mix(x: jax.Array, chosen: jax.Array, shares: jax.Array, *own: jax.Array) -> jax.Array:
+        (gate, up, down), tiles = own, _sort(chosen, len(own[0]))
+        inputs = _spread(x, tiles)
+        gated, plain = (
+            checkpoint_name(_by_tile(inputs, w, tiles), MATMUL_RESULT) for w in (gate, up)
+        )
+        # Weighing before the last product spares the gradient from keeping its result.
+        by_slot = shares.ravel().at[tiles.sources].get(mode="fill", fill_value=0)
+        hidden = (activation(gated) * plain * by_slot[..., None]).astype(x.dtype)
+        return _collect(_by_tile(hidden, down, tiles), tiles)[None]
+
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty or mesh.size == 1:
+        return mix(x, chosen, shares, *weights)[0]
+    rows, mlp = partition(mesh, ("rows", "mlp"), (len(x), weights[0].shape[1]))
+    by_row, into = PartitionSpec(rows), PartitionSpec(None, mlp)
+    specs = (by_row, by_row, by_row, into, into, PartitionSpec(None, None, mlp))
+    split = jax.shard_map(mix, in_specs=specs, out_specs=PartitionSpec(mlp, rows), check_vma=False)
+    # Newer JAX can't add a parameter's gradient in place from inside this, but can a copy's.
+    return split(x, chosen, shares, *(jnp.copy(w.astype(x.dtype)) for w in weights)).sum(axis=0)
+
+
+def _sort(chosen: jax.Array, experts: int) -> Tiles:
+    copies, mean = chosen.size, max(chosen.size // experts, 1)
+    size = min(max(8, 2 ** (mean.bit_length() - 1)), 128 if mean < 1024 else 512)
+    count = min(copies, (copies + experts * (size - 1)) // size)  # The most that could be used.
+    flat = chosen.ravel()
+    order, loads = jnp.argsort(flat), jnp.bincount(flat, length=experts)
+    ends = jnp.cumsum(taken := -(-loads // size))
+    shifts = (ends - taken) * size - (jnp.cumsum(loads) - loads)
+    slots = jnp.argsort(order) + shifts[flat]
+    sources = jnp.full(count * size, copies).at[slots].set(jnp.arange(copies))
+    owners = jnp.minimum((jnp.arange(count)[:, None] >= ends).sum(axis=1), experts - 1)
+    return Tiles(owners, ends[-1], sources.reshape(count, size), slots.reshape(chosen.shape))
+
+
+# Each of these two is the other's gradient, which saves a slow scatter.
+@jax.custom_vjp
+def _spread(x: jax.Array, tiles: Tiles) -> jax.Array:
+    """[t, i] to [n, s, i]."""
+    return x.at[tiles.sources // tiles.slots.shape[1]].get(mode="fill", fill_value=0)
+
+
+@jax.custom_vjp
+def _collect(y: jax.Array, tiles: Tiles) -> jax.Array:
+    """[n, s, o] to [t, o], the sum of each token's copies."""
+    return y.reshape(-1, y.shape[-1])[tiles.slots].sum(axis=1)
+
+
+_spread.defvjp(lambda x, tiles: (_spread(x, tiles), tiles), lambda t, d: (_collect(d, t), None))
+_collect.defvjp(lambda y, tiles: (_collect(y, tiles), tiles), lambda t, d: (_spread(d, t), None))
+
+
+def _over_tiles(tiles: Tiles, body: Callable[[Any, jax.Array], jax.Array], start: Any) -> jax.Array:
+    """A CPU skips the empty tiles. A GPU would ask the host at each turn of such a loop."""
+    count = tiles.used if platform() == "cpu" else len(tiles.experts)
+    return jax.lax.fori_loop(0, count, body, start)
+
+
+def _product(spec: str, x: jax.Array, weights: jax.Array, tiles: Tiles) -> jax.Array:
+    def one(tile: Any) -> jax.Array:
+        return matmul(spec, x[tile], weights[tiles.experts[tile]], x.dtype)
+
+    def write(tile: jax.Array, y: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_update_index_in_dim(y, one(tile), tile, 0)
+
+    shape = (len(x), *jax.eval_shape(partial(one, 0)).shape)
+    return _over_tiles(tiles, write, jnp.zeros(shape, x.dtype))
+
+
+@jax.custom_vjp
+def _by_tile(x: jax.Array, weights: jax.Array, tiles: Tiles) -> jax.Array:
+    """[n, s, i] and [e, o, i] to [n, s, o]."""
+    return _product("si,oi->so", x, weights, tiles)
+
+
+def _backward(saved: tuple, d_y: jax.Array) -> tuple:
+    """Two loops, so that the compiler drops the second where the experts are frozen."""
+    x, weights, tiles = saved
+
+    def add(tile: jax.Array, sums: jax.Array) -> jax.Array:
+        expert = tiles.experts[tile]
+        total = sums[expert] + matmul("so,si->oi", d_y[tile], x[tile])
+        return jax.lax.dynamic_update_index_in_dim(sums, total, expert, 0)
+
+    d_x = _product("so,oi->si", d_y, weights, tiles)
+    d_weights = _over_tiles(tiles, add, jnp.zeros(weights.shape, jnp.float32))
+    return d_x, d_weights.astype(weights.dtype), None
+
+
+_by_tile.defvjp(lambda *inputs: (_by_tile(*inputs), inputs), _backward)

@@ -1,0 +1,129 @@
+"""The attention layers. A mixer such as `SelfAttention` also gives what generation must keep."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from orpo_exp.kernels.attention import attention, step_attention
+from orpo_exp.kernels.mask import Adjust, Mask
+from orpo_exp.kernels.rope import rotate
+from orpo_exp.models.layers import Linear, Norm, unit_rms
+from orpo_exp.models.spec import ModelSpec
+from orpo_exp.parallel.mesh import constrain
+from orpo_exp.types import Array
+
+
+class KeysValues(NamedTuple):
+    """What attention keeps of earlier tokens. For a stack, each has the layers in front."""
+
+    keys: jax.Array  # [rows, key heads, length, head size]
+    values: jax.Array
+
+    def extended(self, new: "KeysValues", positions: Array) -> "KeysValues":
+        """With one more token a row, at `positions`, [rows]."""
+
+        def write(old: jax.Array, token: jax.Array) -> jax.Array:
+            def into_row(old: jax.Array, token: jax.Array, position: Array) -> jax.Array:
+                return jax.lax.dynamic_update_slice_in_dim(old, token, position, axis=old.ndim - 2)
+
+            rows = old.ndim - 4
+            return jax.vmap(into_row, (rows, rows, 0), rows)(old, token, positions)
+
+        return jax.tree.map(write, self, new)
+
+
+class View(NamedTuple):
+    """How the tokens of a stack see a set of keys, in every layer."""
+
+    mask: Mask
+    rotation: tuple[jax.Array, jax.Array] | None = None
+    adjust: Adjust | None = None
+    table: jax.Array | None = None  # For `adjust`.
+    fused: bool = False  # Whether to use the device's own kernel.
+    parents: jax.Array | None = None  # For a convolution, as `Mask.parents` gives them.
+
+
+class Memory(NamedTuple):
+    """What a decoder reads of its encoder."""
+
+    entries: tuple[jax.Array, ...]  # Keys and values, [layers, rows, length, heads, head size]
+    mask: Mask
+
+
+def head_projection(spec: ModelSpec, layers: int, heads: int) -> Linear:
+    outputs = ("heads", heads * spec.head_size)
+    return Linear(layers, ("embed", spec.width), outputs, spec.query_key_value_bias)
+
+
+def split_heads(x: jax.Array, rows: int, head_size: int) -> jax.Array:
+    return constrain(x.reshape(rows, len(x) // rows, -1, head_size), "rows", None, "heads", None)
+
+
+class CrossAttention(nnx.Module):
+    """Attention to keys and values that are made elsewhere."""
+
+    def __init__(self, spec: ModelSpec, layers: int) -> None:
+        self.head_size = spec.head_size
+        heads = ("heads", spec.heads * spec.head_size)
+        self.query = head_projection(spec, layers, spec.heads)
+        self.out = Linear(layers, heads, ("embed", spec.width), spec.attention_out_bias)
+
+    def __call__(self, x: jax.Array, memory: Memory) -> jax.Array:
+        query = split_heads(self.query(x), len(memory.mask.first), self.head_size)
+        key, value = memory.entries
+        return self.out(attention(query, key, value, memory.mask).reshape(len(x), -1))
+
+
+class SelfAttention(nnx.Module):
+    def __init__(self, spec: ModelSpec, layers: int) -> None:
+        def norm(heads: int) -> Norm | None:
+            size = spec.head_size * (heads if spec.query_key_norms == "whole" else 1)
+            return Norm(spec, layers, size) if spec.query_key_norms else None
+
+        self.spec, key_heads = spec, spec.num_kv_heads
+        heads = ("heads", spec.heads * spec.head_size)
+        self.query = head_projection(spec, layers, spec.heads)
+        self.key = head_projection(spec, layers, key_heads)
+        # Without one of these, the key's bias adds the same to all of a query's scores, and so has
+        # no effect. Its gradient is then rounding noise, which Adam would turn into real steps.
+        self.key.bias_matters = bool(spec.rope or spec.query_key_norms or spec.attention_cap)
+        self.value = None if spec.keys_are_values else head_projection(spec, layers, key_heads)
+        self.gate = head_projection(spec, layers, spec.heads) if spec.attention_gate else None
+        self.out = Linear(layers, heads, ("embed", spec.width), spec.attention_out_bias)
+        self.query_norm, self.key_norm = norm(spec.heads), norm(key_heads)
+
+    def __call__(
+        self, x: jax.Array, view: View, scale: jax.Array, past: KeysValues | None
+    ) -> tuple[jax.Array, KeysValues]:
+        """Gives its own tokens' keys and values too. With `past`, each row has one new token."""
+        query, key, value = self._project(x, view)
+        if self.spec.query_growth:
+            rate, start = self.spec.query_growth
+            scale *= 1 + rate * jnp.log1p(view.mask.query_positions // start)[..., None, None]
+        query = (query * scale).astype(x.dtype)
+        own, how = KeysValues(key.swapaxes(1, 2), value.swapaxes(1, 2)), (view.adjust, view.table)
+        if past is None:
+            mixed = attention(query, key, value, view.mask, *how, True, view.fused)
+        else:
+            known = past.extended(own, view.mask.query_positions[:, 0])
+            mixed = step_attention(query, *known, view.mask, *how)
+        mixed = mixed.reshape(len(x), -1)
+        return self.out(mixed if self.gate is None else mixed * jax.nn.sigmoid(self.gate(x))), own
+
+    def _project(self, x: jax.Array, view: View) -> tuple[jax.Array, jax.Array, jax.Array]:
+        def heads(y: jax.Array, norm: Norm | None = None) -> jax.Array:
+            if norm is not None and spec.query_key_norms == "whole":
+                y, norm = norm(y), None
+            y = split_heads(y, len(view.mask.first), spec.head_size)
+            return y if norm is None else norm(y)
+
+        spec, queries, keys = self.spec, self.query(x), self.key(x)
+        query, key = heads(queries, self.query_norm), heads(keys, self.key_norm)
+        value = heads(keys if self.value is None else self.value(x))
+        if spec.value_norm:
+            value = unit_rms(value, spec.norm_epsilon).astype(x.dtype)
+        if view.rotation is not None:
+            query, key = rotate(query, *view.rotation), rotate(key, *view.rotation)
+        return query, key, value

@@ -1,0 +1,68 @@
+"""Feed-forward layers with a mixture of experts."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from orpo_exp.kernels.experts import run_experts
+from orpo_exp.kernels.matmul import matmul
+from orpo_exp.models.layers import GatedMlp, Linear, parameter
+from orpo_exp.models.spec import ACTIVATIONS, ModelSpec, Weight
+
+
+class Routed(NamedTuple):
+    """What such a layer gives, where others give an array."""
+
+    output: jax.Array  # [tokens, width]
+    chosen: jax.Array  # [tokens, active experts]
+
+
+class Experts(nnx.Module):
+    """Each expert is a gated MLP, and is sharded as one. LoRA leaves them and the router frozen."""
+
+    def __init__(self, spec: ModelSpec, layers: int) -> None:
+        assert spec.experts is not None
+        self.sizes, self.activation = spec.experts, spec.activation
+        each = ((None, layers), (None, spec.experts.count))
+        embed, mlp = ("embed", spec.width), ("mlp", spec.experts.width)
+        self.router = parameter(*each, embed)
+        self.gates, self.ups = (parameter(*each, mlp, embed, kind="experts") for _ in range(2))
+        self.downs = parameter(*each, embed, mlp, kind="experts")
+
+    def __call__(self, x: jax.Array) -> Routed:
+        return self.mix(x, *self.route(x))
+
+    def route(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Each token's experts and their shares, both [tokens, active experts]."""
+        logits = matmul("ti,ei->te", x, self.router[...])
+        best, chosen = jax.lax.top_k(logits, self.sizes.active)
+        among = best if self.sizes.renormalize else logits
+        return chosen, jnp.exp(best - jax.nn.logsumexp(among, axis=-1, keepdims=True))
+
+    def mix(self, x: jax.Array, chosen: jax.Array, shares: jax.Array) -> Routed:
+        weights = (self.gates[...], self.ups[...], self.downs[...])
+        return Routed(run_experts(x, chosen, shares, weights, ACTIVATIONS[self.activation]), chosen)
+
+
+class ExpertsWithShared(Experts):
+    """Beside its own experts, every token passes through one that all share."""
+
+    def __init__(self, spec: ModelSpec, layers: int) -> None:
+        super().__init__(spec, layers)
+        self.shared = GatedMlp(spec, layers)
+        self.shared_gate = Linear(layers, ("embed", spec.width), (None, 1), False)
+
+    def __call__(self, x: jax.Array) -> Routed:
+        output, chosen = super().__call__(x)
+        return Routed(output + jax.nn.sigmoid(self.shared_gate(x)) * self.shared(x), chosen)
+
+
+def expert_weights(router: str, experts: str) -> list[Weight]:
+    """From the names of those two modules in transformers."""
+    return [
+        Weight(f"{router}.weight", ("blocks.mlp.router",)),
+        Weight(f"{experts}.gate_up_proj", ("blocks.mlp.gates", "blocks.mlp.ups")),
+        Weight(f"{experts}.down_proj", ("blocks.mlp.downs",)),
+    ]

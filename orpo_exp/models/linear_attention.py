@@ -1,0 +1,92 @@
+"""Gated DeltaNet, a mixer that keeps a state of fixed size in place of keys and values."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from orpo_exp.kernels.delta import Steps, delta_rule, delta_step
+from orpo_exp.models.attention import View, split_heads
+from orpo_exp.models.layers import Linear, Norm, parameter
+from orpo_exp.models.spec import ACTIVATIONS, ModelSpec
+from orpo_exp.types import Array
+
+
+class DeltaState(NamedTuple):
+    state: jax.Array  # [rows, value heads, key size, value size]
+    recent: jax.Array  # [rows, taps - 1, channels]: the convolution's last inputs, oldest first
+
+    def extended(self, new: "DeltaState", positions: Array) -> "DeltaState":
+        return new
+
+
+class GatedDeltaNet(nnx.Module):
+    def __init__(self, spec: ModelSpec, layers: int) -> None:
+        assert spec.delta is not None
+        self.sizes, self.activation = (sizes := spec.delta), spec.activation
+        embed, heads = ("embed", spec.width), (None, sizes.value_heads)
+        values = ("heads", sizes.value_heads * sizes.value_size)
+        channels = 2 * sizes.key_heads * sizes.key_size + values[1]
+        self.inputs = Linear(layers, embed, ("heads", channels), False)
+        self.convolution = parameter(*((None, n) for n in (layers, channels, 1, sizes.taps)))
+        self.rate, self.decay = (Linear(layers, embed, heads, False) for _ in range(2))
+        self.decay_bias = parameter((None, layers), heads, decays=False)
+        self.log_decay_scale = parameter((None, layers), heads, decays=False)
+        self.gate = Linear(layers, embed, values, False)
+        self.norm = Norm(replace(spec, norm_offset=0.0), layers, sizes.value_size)
+        self.out = Linear(layers, values, embed, False)
+
+    def __call__(
+        self, x: jax.Array, view: View, scale: jax.Array, past: DeltaState | None
+    ) -> tuple[jax.Array, DeltaState]:
+        """With `past`, each row has one new token."""
+        rows = len(view.mask.first)
+        inputs = self.inputs(x).reshape(rows, len(x) // rows, -1)
+        if past is None:
+            assert view.parents is not None
+            earlier = _earlier(inputs, view.parents, self.sizes.taps - 1)
+            taps, recent = [*(y[:, :-1] for y in earlier), inputs], [y[:, -1] for y in earlier]
+            mixed, state = delta_rule(self._steps(x, taps), jnp.asarray(view.mask.until))
+        else:
+            taps = [*jnp.split(past.recent, self.sizes.taps - 1, axis=1), inputs]
+            recent = [y[:, 0] for y in taps[1:]]
+            mixed, state = delta_step(self._steps(x, taps), past.state)
+        gated = self.norm(mixed).reshape(len(x), -1) * jax.nn.silu(self.gate(x).astype("float32"))
+        return self.out(gated.astype(x.dtype)), DeltaState(state, jnp.stack(recent, axis=1))
+
+    def _steps(self, x: jax.Array, taps: list[jax.Array]) -> Steps:
+        def unit(y: jax.Array) -> jax.Array:
+            y = y.reshape(len(x), sizes.key_heads, -1)
+            y *= jax.lax.rsqrt(jnp.square(y).sum(axis=-1, keepdims=True) + 1e-6)
+            y = jnp.repeat(y, sizes.value_heads // sizes.key_heads, axis=1)
+            return split_heads(y, rows, sizes.key_size)
+
+        sizes, rows = self.sizes, len(taps[0])
+        weights = self.convolution[...][:, 0].astype(jnp.float32)
+        summed = sum(tap * weights[:, place] for place, tap in enumerate(taps))
+        mixed = ACTIVATIONS[self.activation](jnp.reshape(summed, (len(x), -1)))
+        keys = sizes.key_heads * sizes.key_size
+        query, key, value = jnp.split(mixed, [keys, 2 * keys], axis=1)
+        steps = jax.nn.softplus(self.decay(x).astype(jnp.float32) + self.decay_bias[...])
+        log_decay = -jnp.exp(self.log_decay_scale[...].astype(jnp.float32)) * steps
+        rate = jax.nn.sigmoid(self.rate(x).astype(jnp.float32))
+        return Steps(
+            unit(query) * sizes.key_size**-0.5,
+            unit(key),
+            split_heads(value, rows, sizes.value_size),
+            *(y.reshape(rows, -1, sizes.value_heads) for y in (log_decay, rate)),
+        )
+
+
+def _earlier(inputs: jax.Array, parents: jax.Array, count: int) -> list[jax.Array]:
+    """The inputs before each token in its own sequence, oldest first, or zeros before its start.
+
+    `inputs` is [rows, length, channels]. As `parents` does, each result has one more token.
+    """
+    found = [inputs]
+    for _ in range(count):
+        picked = jax.vmap(lambda row, places: row[places])(found[0], jnp.maximum(parents, 0))
+        found.insert(0, jnp.where(parents[..., None] >= 0, picked, 0))
+    return found[:-1]
