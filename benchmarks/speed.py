@@ -52,6 +52,7 @@ class Bench:
         command = [sys.executable, "-m", "orpo_exp", *OURS.split(), f"run_dir={self.run_dir}"]
         command += [f"model.path={args.model}", f"model.dtype={args.dtype}"]
         command += [f"data.path={args.pairs}", f"train.steps={steps}", *args.overrides, *overrides]
+        command += [f"model.lora.rank={args.lora}", "model.lora.targets=[attention]"]
         began, peak = time.time(), measure(command, self.log).peak_gib
         lines = read_jsonl(self.run_dir / "metrics.jsonl")
         # The log was last written as the last step ended.
@@ -68,6 +69,9 @@ class Bench:
             # Without it, a whole batch at once can take more memory than a small machine has.
             "gradient_checkpointing": microbatch == BATCH and args.dtype == "float32",
         }
+        if args.lora:
+            settings["lora"] = {"r": args.lora, "lora_alpha": 2 * args.lora}
+            settings["lora"]["target_modules"] = [f"{part}_proj" for part in "qkvo"]
         command = [args.trl_python, str(HERE / "run_trl.py"), args.model, args.pairs, str(file)]
         began = time.time()
         peak = measure([*command, json.dumps(settings)], self.log, **environment).peak_gib
@@ -89,13 +93,14 @@ def trl_environment() -> str:
     return str(folder / "bin" / "python")
 
 
-def check_agreement(ours: Result, theirs: Result, tolerance: float) -> None:
+def check_agreement(ours: Result, theirs: Result, tolerance: float, has_lora: bool) -> None:
     """Only without accumulation does TRL take its means over the whole step, as we always do."""
     gaps = {
         name: max(
             abs(a[name] / b[name] - 1) for a, b in zip(ours.steps, theirs.steps, strict=False)
         )
         for name in AGREED
+        if not (has_lora and name == "grad_norm")  # Each draws LoRA's start in its own way.
     }
     print("Difference from TRL:", ", ".join(f"{name} {gap:.4%}" for name, gap in gaps.items()))
     if max(gaps.values()) > tolerance:
@@ -151,6 +156,7 @@ def main() -> None:
     parser.add_argument("--trl-python", help="a Python that has TRL; by default one is installed")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
+    parser.add_argument("--lora", type=int, default=0, help="a rank, for attention's layers")
     parser.add_argument("--steps", type=int, default=4, help="the first is left out of the rate")
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--microbatch", type=int, help="TRL's, if you know its fastest")
@@ -166,7 +172,7 @@ def main() -> None:
         bench, is_exact = Bench(args, Path(scratch)), args.dtype == "float32"
         cold = bench.ours(args.steps)  # It also fills the caches.
         whole = bench.trl(1 if is_exact else 3, BATCH)  # A GPU's first steps are slow.
-        check_agreement(cold, whole, 1e-3 if is_exact else 5e-2)
+        check_agreement(cold, whole, 1e-3 if is_exact else 5e-2, bool(args.lora))
         size = args.microbatch or fastest_microbatch(bench, whole)
         results: dict[str, list[Result]] = {"orpo-exp": []}
         limits = []
