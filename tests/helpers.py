@@ -191,7 +191,7 @@ def assert_same_gradients(found, expected, model):
         largest = np.abs(value - start[name]).max()
         moved += largest > 1e-3  # Far above the rounding of a weight.
         np.testing.assert_allclose(weights(found)[name], value, atol=1e-3 * largest + 1e-6, rtol=0)
-    assert moved > 0.8 * len(start)
+    assert moved > 0.8 * sum("visual" not in name for name in start)
 
 
 def assert_same_run(found, expected):

@@ -35,9 +35,7 @@ def our_factors(theirs, folder, like):
     for entry in entries(folder):
         name = f"base_model.model.{module_name(entry.weight)}.lora_{{}}.weight"
         if factor(entry.weight.ours[0], "a") in like and entry.weight.theirs.endswith("weight"):
-            a, b = (
-                np.stack([theirs[name.format(n, x)] for n in range(entry.layers)]) for x in "AB"
-            )
+            a, b = (np.stack([theirs[name.format(n, x)] for n in entry.numbers]) for x in "AB")
             flat[factor(entry.weight.ours[0], "a")] = a
             for part, ours in enumerate(entry.weight.ours):
                 runs = entry.runs(part, range(entry.shapes[part][0]))

@@ -15,7 +15,7 @@ from orpo_exp.errors import OrpoError
 from orpo_exp.hf import writer
 from orpo_exp.hf.folder import find_model
 from orpo_exp.hf.tensors import as_in_files, trained_tensors
-from orpo_exp.inference.generate import generate
+from orpo_exp.inference.generate import Generator, Request, generate
 from orpo_exp.training.packed.pack import pack
 from orpo_exp.training.packed.row_plan import Microbatch, Shape
 from orpo_exp.training.packed.score import score_packed
@@ -94,8 +94,11 @@ def test_sampling_follows_the_models_distribution_within_top_p(model):
     kept = ranked[: np.searchsorted(shares[ranked].cumsum(), 0.5) + 1]
 
     def draw(seed):
-        parts = (state.architecture, state.mesh, state.weights, [prompt] * 1000, [tiny.END])
-        return np.ravel(generate(PROGRAMS, *parts, GenerateSettings(1, 0.5, 0.5), seed))
+        parts = (state.architecture, state.mesh, state.weights, [tiny.END])
+        generator = Generator(PROGRAMS, *parts, GenerateSettings(1, 0.5, 0.5), seed)
+        return np.ravel(
+            [a.ids for a in sorted(generator.answers([Request(0, prompt, range(1000))]))]
+        )
 
     drawn = draw(0)
     assert set(drawn) <= set(kept)

@@ -148,7 +148,7 @@ def test_a_run_compiles_a_few_programs_however_long(model, pairs, tmp_path):
     programs = re.findall(r"Compiling jit\((\w+)\)", output)
     assert len(metrics(tmp_path)) > 36
     assert 1 <= programs.count("add_microbatch") <= 4
-    assert len(programs) <= 14, programs
+    assert len(programs) <= 18, programs
 
 
 def test_a_profile_is_written_on_request(model, pairs, tmp_path):

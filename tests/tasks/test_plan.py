@@ -30,6 +30,12 @@ def planned(tmp_path, *words):
         ("mistral_7b", 7_241_732_096),
         ("falcon_7b", 6_921_720_704),
         ("falcon_40b", 41_303_293_952),
+        ("qwen3_8b", 8_190_735_360),
+        ("qwen3_30b_a3b", 30_532_122_624),
+        ("mixtral_8x7b", 46_702_792_704),
+        ("smollm3_3b", 3_075_098_624),
+        ("gemma3_27b", 27_009_346_304),
+        ("qwen3_5_27b", 26_895_998_464),
     ],
 )
 def test_presets_carry_their_models_sizes(preset, parameters):
@@ -95,3 +101,17 @@ def test_a_plan_with_no_tokenizer_for_its_text_says_so(pairs, tmp_path):
 def test_an_unknown_chip_is_refused(model, pairs, tmp_path):
     with pytest.raises(OrpoError, match=r"v9:2x2.*v5e:4x4"):
         run(tmp_path, model, pairs, "task=plan plan.topology=v9:2x2")
+
+
+@needs_cuda
+def test_a_7b_model_in_4_bits_needs_under_12_gib(tmp_path):
+    lora = ["model.lora.rank=16", "model.lora.frozen_dtype=nf4", "train.remat=full"]
+    found, _ = planned(tmp_path, "model=mistral_7b", "plan.topology=h100:1", *lora)
+    assert found["fits"] and found["state_gib"] < 5 and found["peak_gib"] < 12
+
+
+@needs_cuda
+def test_experts_and_linear_attention_compile_for_gpus(tmp_path):
+    model = tiny.write_model(tmp_path / "model", "qwen3_5_moe")
+    settings = ["plan.topology=h100:4", "mesh.tensor=2", "data.max_length=128"]
+    assert planned(tmp_path, f"model.path={model}", *settings)[0]["fits"]
