@@ -14,7 +14,8 @@ defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
-task: train                     # train, inspect, eval, export, plan, bench or report
+task: train                     # train, inspect, eval, export, plan, bench or report;
+                                # for answers: generate, chat, compare, pairs or iterate
 run_dir: outputs/${new_name:}   # a folder or gs://...; name an earlier one to resume it
 plugins: []                     # modules to import first, which add families and schemas
 
@@ -36,6 +37,7 @@ data:
   max_rows: null                # use only the first so many rows of each
   eval_path: null               # held-out data, in the same forms
   eval_fraction: 0.05           # the share of prompts held out without eval_path
+  retain_path: null             # plain text to score at each evaluation, to show forgetting
   max_length: null              # tokens in a prompt plus one answer; null is up to 1024
   shuffle: true                 # false keeps the file's order
   chat_template: auto           # auto, none (strings as they are) or a Jinja file
@@ -95,15 +97,32 @@ train:
   checkpoint_every: 200         # in steps; 0 means only at the end
   keep_checkpoints: 3           # the latest ones, besides the best; 0 keeps them all
   seed: 0                       # decides the data order, LoRA's start and sampling
-  samples: 3                    # held-out prompts to answer at each evaluation
+  samples: 8                    # held-out prompts to answer at each evaluation
   profile: false                # write a JAX trace of the second and third steps
   compile_cache: true           # keep compiled programs on disk, for the next start
 
-generate:                       # how those prompts are answered
-  max_tokens: 32
-  temperature: 0.0              # 0 is greedy
+generate:                       # how prompts are answered
+  max_tokens: null              # null is 64 in training's evaluations, and otherwise 256
+  samples: null                 # answers to a prompt; null is 4 to make pairs, and otherwise 1
+  temperature: null             # 0 is greedy; null is 0 for one sample, and 1 for several
   top_p: 1.0
   batch_size: null              # answers written at once; null is up to 64 a device
+
+judge:                          # what scores the answers
+  name: null                    # your own module.function, reward_model or api
+  path: null                    # the reward model: a hub name or a folder
+  url: null                     # an OpenAI-compatible server; its key is in OPENAI_API_KEY
+  model: null                   # the model to ask there
+  criteria: helpful, correct, and faithful to the instructions  # what it is told to look for
+  concurrency: 8                # requests at once
+  timeout: 120                  # seconds for each
+  retries: 5
+
+compare:
+  baseline: null                # null is the model that model.path's run started from
+
+iterate:
+  rounds: 3
 
 mesh:                           # axis sizes; -1 takes the devices that are left
   data: null                    # with all three null, they are chosen to suit the job;

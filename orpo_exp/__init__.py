@@ -8,7 +8,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from orpo_exp.api import compare as compare
     from orpo_exp.api import evaluate as evaluate
+    from orpo_exp.api import generate as generate
     from orpo_exp.api import sweep as sweep
     from orpo_exp.api import train as train
     from orpo_exp.data.schemas import register_schema as register_schema
@@ -48,9 +50,11 @@ _HOMES = {
     "SkipRow": "errors",
     "StopTraining": "errors",
     "TrainResult": "reporting.results",
+    "compare": "api",
     "concatenated_forward": "training.padded.forward",
     "concatenated_inputs": "training.padded.forward",
     "evaluate": "api",
+    "generate": "api",
     "get_batch_logps": "training.padded.forward",
     "get_family": "models.families",
     "load_run": "reporting.results",

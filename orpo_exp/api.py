@@ -45,13 +45,32 @@ def evaluate(
     data: Any, *, model: Location = None, run_dir: Location = None, overrides: Overrides = ()
 ) -> Results:
     """Score every pair of `data` with `model`, as `task=eval` does."""
-    lines = _lines(overrides)
+    lines = _for_task("eval", "evaluate", overrides)
     for line in lines:
-        if key_of(line) == "task" and line.partition("=")[2] != "eval":
-            raise OrpoError(f"evaluate always runs task=eval. Leave {line} out.")
         if key_of(line).startswith(_NOT_FOR_EVAL):
             warn(f"{key_of(line)} has no effect on evaluate, which scores all of data as it is.")
-    return load_run(_run(*_command(data, None, model, run_dir, [*lines, "task=eval"])).path)
+    return load_run(_run(*_command(data, None, model, run_dir, lines)).path)
+
+
+def generate(
+    data: Any, *, model: Location = None, run_dir: Location = None, overrides: Overrides = ()
+) -> Results:
+    """Answer each prompt of `data` with `model`, as `task=generate` does. See `.answers`."""
+    lines = _for_task("generate", "generate", overrides)
+    return load_run(_run(*_command(data, None, model, run_dir, lines)).path)
+
+
+def compare(
+    data: Any,
+    *,
+    model: Location = None,
+    baseline: Location = None,
+    run_dir: Location = None,
+    overrides: Overrides = (),
+) -> Results:
+    """Judge `model`'s answers against `baseline`'s, as `task=compare` does. See `.summary`."""
+    lines = _for_task("compare", "compare", overrides)
+    return load_run(_run(*_command(data, None, model, run_dir, lines, baseline)).path)
 
 
 def sweep(
@@ -90,7 +109,23 @@ def sweep(
     return load_run(path)
 
 
-_NOT_FOR_EVAL = ("optim.", "export.", "generate.", "model.lora.", "data.eval_", "train.callbacks")
+_NOT_FOR_EVAL = (
+    "optim.",
+    "export.",
+    "generate.",
+    "judge.",
+    "model.lora.",
+    "data.eval_",
+    "train.callbacks",
+)
+
+
+def _for_task(task: str, function: str, overrides: Overrides) -> list[str]:
+    lines = _lines(overrides)
+    for line in lines:
+        if key_of(line) == "task" and line.partition("=")[2] != task:
+            raise OrpoError(f"{function} always runs task={task}. Leave {line} out.")
+    return [*lines, f"task={task}"]
 
 
 def _run(overrides: list[str], rows: dict[str, Any]) -> RunFolder:
@@ -117,7 +152,12 @@ def _spell_values(key: str, values: Any) -> str:
 
 
 def _command(
-    data: Any, eval_data: Any, model: Location, run_dir: Location, overrides: list[str]
+    data: Any,
+    eval_data: Any,
+    model: Location,
+    run_dir: Location,
+    overrides: list[str],
+    baseline: Location = None,
 ) -> tuple[list[str], dict[str, Any]]:
     """The overrides with the arguments among them, and any rows that stand in for a path."""
     lines, rows = list(overrides), {}
@@ -125,6 +165,7 @@ def _command(
         ("data", "data.path", data),
         ("eval_data", "data.eval_path", eval_data),
         ("model", "model.path", model),
+        ("baseline", "compare.baseline", baseline),
         ("run_dir", "run_dir", run_dir),
     ):
         if value is None and argument != "data":

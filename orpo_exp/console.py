@@ -53,11 +53,11 @@ def set_quiet(quiet: bool) -> None:
     _quiet = quiet
 
 
-def say(text: str = "") -> None:
+def say(text: str = "", end: str = "\n") -> None:
     if _quiet:
         return
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    tqdm.write(printable(text).encode(encoding, "backslashreplace").decode(encoding))
+    tqdm.write(printable(text).encode(encoding, "backslashreplace").decode(encoding), end=end)
     sys.stdout.flush()
 
 

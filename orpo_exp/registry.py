@@ -41,6 +41,10 @@ BUILT_IN: dict[str, dict[str, str]] = {
         "none": "orpo_exp.reporting.trackers.Tracker",
     },
     "train.callbacks": {},
+    "judge.name": {
+        "reward_model": "orpo_exp.evaluation.judges.reward_model.RewardModel",
+        "api": "orpo_exp.evaluation.judges.api.ApiJudge",
+    },
 }
 
 
@@ -145,6 +149,14 @@ def parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
 def takes(function: Callable[..., Any], name: str) -> bool:
     found = parameters(function)
     return name in found or any(item.kind is item.VAR_KEYWORD for item in found.values())
+
+
+def accepts(function: Callable[..., Any], *arguments: Any) -> bool:
+    try:
+        inspect.signature(function).bind(*arguments)
+    except TypeError:
+        return False
+    return True
 
 
 def construct(kind: Callable[..., Any], **offered: Any) -> Any:

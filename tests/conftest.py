@@ -23,7 +23,7 @@ from tests.helpers import PROGRAMS, write_jsonl
 SLOWEST = ("test_sweep", "test_hosts", "test_numbers", "test_run", "test_faults", "test_bucket")
 SLOWEST += ("test_examples", "test_optimizers", "test_releases", "test_command", "test_recipes")
 SLOWEST += ("test_folders", "test_services", "test_adapters", "test_fit")
-SLOWEST += ("test_models", "test_newer_models")
+SLOWEST += ("test_models", "test_newer_models", "test_answers")
 
 
 def pytest_collection_modifyitems(items):

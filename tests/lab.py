@@ -88,3 +88,19 @@ class FileTracker:
 class BrokenTracker:
     def log(self, split, step, metrics):
         raise ConnectionError("no route")
+
+
+def likes_length(prompt, answer):
+    return len(answer)
+
+
+def likes_e(prompt, answer):
+    return answer.count("e")
+
+
+def likes_all(prompt, answer):
+    return True
+
+
+def wordy(prompt, answer):
+    return "good"

@@ -203,3 +203,17 @@ def write_model(folder, name, shapes=None, template=CHATML, adds_start=False):
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder
+
+
+JUDGED = [(pair["prompt"], pair["chosen"]) for pair in make_pairs(6, longest=50)]
+
+
+def write_classifier(folder, name, outputs=1):
+    """With Qwen3, a text ends in the token that is also the padding."""
+    shapes = golden("models")[name]["shapes"] | {"score.weight": [outputs, 32]}
+    shapes.pop("lm_head.weight", None)
+    template = CHATML.replace("<|im_end|>\n", "<|im_end|>") if name == "qwen3" else CHATML
+    write_model(folder, name, shapes, template)
+    own = {"id2label": {str(n): "reward" for n in range(outputs)}, "pad_token_id": END}
+    (folder / "config.json").write_text(json.dumps(CONFIGS[name] | own))
+    return folder

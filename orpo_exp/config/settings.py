@@ -4,7 +4,7 @@ import codecs
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, field, fields
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import ConfigDict, Field
 from pydantic.dataclasses import dataclass
@@ -14,6 +14,8 @@ from orpo_exp.errors import OrpoError
 
 DEMO = "builtin:demo"
 Dtype = Literal["float32", "bfloat16"]
+AnswerTask = Literal["generate", "chat", "compare", "pairs", "iterate"]
+ANSWER_TASKS, PAIRING_TASKS = get_args(AnswerTask), ("pairs", "iterate")
 _STRICT = ConfigDict(extra="forbid")
 
 
@@ -74,6 +76,7 @@ class DataSettings:
     weights: tuple[Annotated[Number, Field(ge=0)], ...] = ()
     max_rows: Count | None = None
     template_args: dict[str, Any] = field(default_factory=dict)
+    retain_path: Paths | None = None
 
     def __post_init__(self) -> None:
         if self.weights and not any(self.weights):
@@ -144,10 +147,47 @@ class TrainSettings:
 
 @dataclass(frozen=True, config=_STRICT)
 class GenerateSettings:
-    max_tokens: Count = 32
+    max_tokens: Count = 64
     temperature: Annotated[Number, Field(ge=0)] = 0.0  # 0 is greedy.
     top_p: Annotated[Number, Field(gt=0, le=1)] = 1.0
     batch_size: Count | None = None
+    samples: Count = 1
+
+
+@dataclass(frozen=True, config=_STRICT)
+class JudgeSettings:
+    name: Text | None = None
+    path: Text | None = None
+    url: Text | None = None
+    model: Text | None = None
+    criteria: Text = "helpful, correct, and faithful to the instructions"
+    concurrency: Count = 8
+    timeout: Annotated[Number, Field(gt=0)] = 120.0
+    retries: Natural = 5
+
+    def __post_init__(self) -> None:
+        for key, owner in (("path", "reward_model"), ("url", "api"), ("model", "api")):
+            if self.name == owner and getattr(self, key) is None:
+                raise OrpoError(f"judge.name={owner} needs judge.{key}, which has no default.")
+            if self.name != owner and getattr(self, key) is not None:
+                raise OrpoError(
+                    f"judge.{key} is for judge.name={owner}. Set that, or leave it out."
+                )
+        if self.url and not re.fullmatch(r"https?://[^/@?#\s]+(/[^?#\s]*)?", self.url):
+            raise OrpoError(
+                "judge.url is not valid. Use the server's base address, such as "
+                "http://127.0.0.1:8000/v1, and put any key in OPENAI_API_KEY."
+            )
+
+
+@dataclass(frozen=True, config=_STRICT)
+class CompareSettings:
+    baseline: Text | None = None
+
+
+@dataclass(frozen=True, config=_STRICT)
+class IterateSettings:
+    rounds: Count = 3
 
 
 @dataclass(frozen=True, config=_STRICT)
@@ -231,7 +271,7 @@ class PlanSettings:
 
 @dataclass(frozen=True, config=_STRICT)
 class Config:
-    task: Literal["train", "inspect", "eval", "export", "plan", "bench", "report"]
+    task: Literal["train", "inspect", "eval", "export", "plan", "bench", "report", AnswerTask]
     run_dir: Text
     model: ModelSettings
     data: DataSettings
@@ -245,6 +285,9 @@ class Config:
     distributed: DistributedSettings
     plan: PlanSettings
     plugins: Texts = ()
+    judge: JudgeSettings = field(default_factory=JudgeSettings)
+    compare: CompareSettings = field(default_factory=CompareSettings)
+    iterate: IterateSettings = field(default_factory=IterateSettings)
 
     def __post_init__(self) -> None:
         if "://" in self.run_dir and not re.match(r"gs://[^/]+/[^/]", self.run_dir):
@@ -261,10 +304,22 @@ class Config:
             raise OrpoError(
                 "task=plan needs devices to plan for. Add plan.topology=v5e:4x4 or h100:8."
             )
+        if self.task in PAIRING_TASKS and self.judge.name is None:
+            raise OrpoError(
+                f"task={self.task} needs a judge. Set judge.name to your own module.function, "
+                "reward_model or api."
+            )
+        if self.task in PAIRING_TASKS and not (
+            self.generate.samples > 1 and self.generate.temperature
+        ):
+            raise OrpoError(
+                f"task={self.task} needs answers that differ. Set generate.samples to 2 or more, "
+                "and generate.temperature above 0."
+            )
 
     @property
     def needs_devices(self) -> bool:
-        return self.task in ("train", "eval", "export", "bench")
+        return self.task in ("train", "eval", "export", "bench", *ANSWER_TASKS)
 
     def as_dict(self) -> dict[str, Any]:
         """With the keys that users type."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from orpo_exp.config.settings import OPEN_GROUPS, Config
+from orpo_exp.config.settings import ANSWER_TASKS, OPEN_GROUPS, PAIRING_TASKS, Config
 from orpo_exp.errors import OrpoError, did_you_mean
 
 # By pydantic's type of error.
@@ -60,6 +60,7 @@ _THEIR_NAMES = {
 def parse_config(tree: dict[str, Any]) -> Config:
     """Whatever can be refused without a file, a download or an import is refused here."""
     grouped = {group: _with_options(tree.get(group), own) for group, own in OPEN_GROUPS.items()}
+    grouped["generate"] = _for_task(tree.get("generate"), tree.get("task"))
     try:
         return TypeAdapter(Config).validate_python(tree | grouped)
     except ValidationError as error:
@@ -92,6 +93,17 @@ def _with_options(group: Any, own: set[str]) -> Any:
         return group
     options = {key: value for key, value in group.items() if key not in own}
     return {key: value for key, value in group.items() if key in own} | {"options": options}
+
+
+def _for_task(group: Any, task: Any) -> Any:
+    """Fills in the generation settings that were left null."""
+    if not isinstance(group, dict):
+        return group
+    found = {"max_tokens": 256} if task in ANSWER_TASKS else {}
+    found |= {"samples": 4} if task in PAIRING_TASKS else {}
+    found |= {key: value for key, value in group.items() if value is not None}
+    several = task in ("generate", *PAIRING_TASKS) and found.get("samples", 1) != 1
+    return {"temperature": float(several)} | found
 
 
 def _refusal(faults: list[Any]) -> OrpoError:

@@ -62,6 +62,16 @@ class Encoder:
                 results.append(skip)
         return results
 
+    def prompt_ids(self, sample: Sample) -> Ids:
+        """The whole prompt, as inference sends it. It raises `SkipRow` if there is none."""
+        text = self._render(sample)
+        if not isinstance(text, Rendered):
+            raise text or SkipRow()
+        return self._as_sent(text, next(self._tokenise([text]))[0])
+
+    def _as_sent(self, text: Rendered, ids: Ids) -> Ids:
+        return self._start_once(ids, text.start_ids)
+
     def _render(self, sample: Sample | TokenSample) -> Rendered | SkipRow | None:
         if isinstance(sample, TokenSample):
             return None
@@ -101,7 +111,7 @@ class Encoder:
         examples, lengths = self._fit(prompt, answers, split=sample.prompt is None)
         if len(examples) > 1:
             notes.append("were split into windows")
-        hashed, end_ids = _prompt_hash(sample), [answer[-1] for answer in answers]
+        hashed, end_ids = prompt_hash(sample), [answer[-1] for answer in answers]
         return Encoded(examples, lengths, hashed, end_ids, text.used_template, notes, sample.label)
 
     def _parts(self, text: Rendered, tokens: list[Ids]) -> list[Ids]:
@@ -208,6 +218,9 @@ class SeparateEncoder(Encoder):
         for text in rendered:
             yield [next(encodings).ids for _ in range(1 + len(text.answers))]
 
+    def _as_sent(self, text: Rendered, ids: Ids) -> Ids:
+        return ids
+
     def _parts(self, text: Rendered, tokens: list[Ids]) -> list[Ids]:
         end = [self.chat.eos_id]
         return [tokens[0], *(ids if ids[-1:] == end else ids + end for ids in tokens[1:])]
@@ -242,7 +255,7 @@ def _hash(text: str) -> int:
     return xxhash.xxh3_64_intdigest(text.encode(errors="replace"))
 
 
-def _prompt_hash(sample: Sample) -> int:
+def prompt_hash(sample: Sample) -> int:
     """Of the raw prompt, so the split is the same for every model, and in every schema."""
     if isinstance(sample.prompt, list):
         turns = [m["content"].strip() for m in sample.prompt if m["role"] != "system"]

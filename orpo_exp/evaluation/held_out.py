@@ -10,8 +10,11 @@ from orpo_exp.config.settings import Config
 from orpo_exp.data.cache import CorpusFacts
 from orpo_exp.data.chat import ChatFormat
 from orpo_exp.data.stream import Subset
+from orpo_exp.data.turns import turn
+from orpo_exp.evaluation.judges import Case, Judge
 from orpo_exp.evaluation.labels import Labels
-from orpo_exp.evaluation.scores import evaluate, score_lines
+from orpo_exp.evaluation.quality import answer_metrics, describe_answer
+from orpo_exp.evaluation.scores import evaluate, retain_nll, score_lines
 from orpo_exp.inference.generate import generate
 from orpo_exp.storage.run_folder import SAMPLES_FILE, RunFolder, scores_file
 from orpo_exp.training.layout import Layout
@@ -20,6 +23,7 @@ from orpo_exp.training.state import TrainState
 from orpo_exp.types import Scores
 
 _WORST_PAIRS = 8  # Their text is kept, so that a report needs neither the data nor the tokenizer.
+_SHOWN = ("step", "prompt", "answer", "reward")
 _OPENING_TOKENS = 6  # Of a plain text, for the model to continue.
 
 
@@ -34,6 +38,8 @@ class Evaluation(Hook):
     layout: Layout
     folder: RunFolder
     log_table: Callable[[str, int, list[dict[str, Any]]], None]
+    retained: Subset | None = None
+    judge: Judge | None = None
 
     def on_start(self, loop: Loop) -> None:
         if loop.step not in self.folder.evaluations():
@@ -53,10 +59,13 @@ class Evaluation(Hook):
         reference = None if self.reference is None else self.reference[subset.places]
         beta = self.config.loss.beta
         metrics, scores = evaluate(self.layout, state.weights, subset, beta, reference, self.labels)
+        if self.retained is not None:
+            metrics["retain_nll"] = retain_nll(self.layout, state.weights, self.retained)
         if answers := self._answers(state):
+            metrics |= answer_metrics(answers)
             earlier = [line for line in self.folder.read_lines(SAMPLES_FILE) if line["step"] < step]
             self.folder.write_lines(SAMPLES_FILE, earlier + answers)
-            shown = [{key: line[key] for key in ("step", "prompt", "answer")} for line in answers]
+            shown = [{key: line[key] for key in _SHOWN if key in line} for line in answers]
             self.log_table("samples", step, shown)
         lines = self._lines(scores)
         self.folder.write_lines(scores_file(step), lines)
@@ -96,13 +105,16 @@ class Evaluation(Hook):
         ends, seed = self.facts.end_ids, config.train.seed
         model = (state.architecture, state.mesh, state.weights)
         answers = generate(self.layout.programs, *model, prompts, ends, config.generate, seed)
-        return [
-            {"step": step, **subset.corpus.origin(place)}
-            | {"prompt": self._question(prompt), "answer": self._text(answer)}
-            | {"ended": bool(set(answer[-1:]) & set(ends))}
-            | {"prompt_ids": prompt.tolist(), "answer_ids": answer}
-            for place, prompt, answer in zip(places, prompts, answers, strict=True)
-        ]
+        lines = []
+        for place, prompt, ids in zip(places, prompts, answers, strict=True):
+            line = {"step": step, **subset.corpus.origin(place), "prompt": self._question(prompt)}
+            line |= describe_answer(self.chat.tokenizer, [], ids, ends)
+            lines.append(line | {"ended": line["stopped"], "prompt_ids": prompt.tolist()})
+        if self.judge is not None:
+            cases = [Case([turn("user", line["prompt"])], [line["answer"]]) for line in lines]
+            for line, (reward,) in zip(lines, self.judge.rewards(cases), strict=True):
+                line["reward"] = reward
+        return lines
 
     def _text(self, ids: Any) -> str:
         return self.chat.tokenizer.decode(list(map(int, ids)), skip_special_tokens=True)

@@ -64,6 +64,12 @@ def evaluate(
     return found | {"seconds": seconds, "pairs_per_second": len(subset) / seconds}, scores
 
 
+def retain_nll(layout: Layout, weights: Weights, text: Subset) -> float:
+    """The mean negative log-likelihood of a token."""
+    scores = score_all(layout, weights, len(text), text.examples, "Scoring text")
+    return float(-sums(scores)[:, 0].sum(dtype=np.float64) / scores.lengths[:, 0].sum())
+
+
 def _by_source(subset: Subset, scores: Scores, has_rejected: np.ndarray) -> dict[str, float]:
     found: dict[str, float] = {}
     chosen, rejected = scores.chosen_logps, scores.rejected_logps

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from orpo_exp.hf.adapter import ADAPTER_CONFIG, ADAPTER_FILE, Adapter, write_adapter
-from orpo_exp.hf.folder import CONFIG_FILE, ModelFolder
+from orpo_exp.hf.folder import CONFIG_FILE, GENERATION_FILE, ModelFolder
 from orpo_exp.hf.stored import open_tensors
 from orpo_exp.hf.tensors import as_in_files, merged_tensors, trained_adapter, trained_tensors
 from orpo_exp.hf.writer import INDEX_FILE, shard_files, shard_index, write_file
@@ -27,8 +27,6 @@ from orpo_exp.storage.paths import (
 )
 from orpo_exp.types import Params
 
-_GENERATION = "generation_config.json"
-
 
 def save_base(
     model: ModelFolder, copy_tokenizer: Callable[[Path], None], end_ids: Sequence[int], target: Path
@@ -43,8 +41,8 @@ def save_base(
     known = config | model.text_config
     known["decoder_start_token_id"] = config.get("decoder_start_token_id")
     generation = {key: known[key] for key in token_ids if known.get(key) is not None}
-    if ((holder := model.with_file(_GENERATION)).path / _GENERATION).is_file():
-        generation |= holder.read(_GENERATION)
+    if ((holder := model.with_file(GENERATION_FILE)).path / GENERATION_FILE).is_file():
+        generation |= holder.read(GENERATION_FILE)
     generation.pop("_from_model_config", None)  # It would make transformers ignore our edit.
     own = generation.get("eos_token_id")
     stops = dict.fromkeys([*(own if isinstance(own, list) else [own]), *end_ids])
@@ -53,7 +51,7 @@ def save_base(
 
     with replacing_folder(target) as draft, tempfile.TemporaryDirectory() as local:
         write_json(draft / CONFIG_FILE, config | {"architectures": [model.family.architecture]})
-        write_json(draft / _GENERATION, generation)
+        write_json(draft / GENERATION_FILE, generation)
         copy_tokenizer(Path(local))
         for file in (model.base or model).path.glob("*processor*.json"):  # A vision model's.
             shutil.copyfile(file, Path(local, file.name))

@@ -34,7 +34,7 @@ from orpo_exp.storage.paths import (
 )
 from orpo_exp.storage.summary import StartingModel, TemplateTokens
 
-CONFIG_FILE = "config.json"
+CONFIG_FILE, GENERATION_FILE = "config.json", "generation_config.json"
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model", "*.model.v*"]
 
 
@@ -178,6 +178,14 @@ class ModelFolder:
         return self.with_file(
             "tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json"
         ).path
+
+    @property
+    def end_ids(self) -> list[int]:
+        """The tokens at which transformers stops generating."""
+        holder = self.with_file(GENERATION_FILE)
+        is_there = (holder.path / GENERATION_FILE).is_file()
+        own = (holder.read(GENERATION_FILE) if is_there else self.text_config).get("eos_token_id")
+        return [n for n in (own if isinstance(own, list) else [own]) if isinstance(n, int)]
 
     def record(self) -> StartingModel:
         return StartingModel(path=self.location, commit=self.commit, fingerprint=self.fingerprint)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -92,8 +92,8 @@ class Stored:
         is_wrapper = self.folder.family.is_wrapper
         return [n for n in self.files if is_wrapper and not re.search("language_model|lm_head", n)]
 
-    def report_unused(self) -> None:
-        kept = {*self.others(), *_EMBEDDING_COPIES}
+    def report_unused(self, read_apart: Sequence[str]) -> None:
+        kept = {*self.others(), *_EMBEDDING_COPIES, *read_apart}
         unused = [n for n in self.unread.values() if not (_BUFFERS.search(n) or n in kept)]
         if unused:
             count = sum(math.prod(self.files[n].get_slice(n).get_shape()) for n in unused)

@@ -1,6 +1,6 @@
 """Reads a checkpoint's safetensors into our parameters, by its family's name table."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -30,7 +30,7 @@ def with_resolved_head(folder: ModelFolder) -> ModelFolder:
     return replace(folder, config=folder.family.resolve_head(folder.config, has_own_head))
 
 
-def load_params(folder: ModelFolder, like: Params) -> Params:
+def load_params(folder: ModelFolder, like: Params, read_apart: Sequence[str] = ()) -> Params:
     """`like` gives types and shardings. Each host reads only the slices that its devices hold."""
     wanted, params = by_name(like), {}
     with open_tensors(folder) as stored:
@@ -45,7 +45,7 @@ def load_params(folder: ModelFolder, like: Params) -> Params:
                     f"config.json of {folder.name} ties the head to the embedding, but the stored "
                     'head differs from it. Set "tie_word_embeddings": false there.'
                 )
-        stored.report_unused()
+        stored.report_unused(read_apart)
     return nested(params)
 
 

@@ -24,6 +24,7 @@ _CACHE_BYTES = 2 * 2**30  # On each device.
 _SLOTS = 64  # For each device that has rows of its own.
 _FEW = 8  # Up to so many answers, compiling more shapes would cost more than it saves.
 _STEPS_UNHEARD = 16
+_LEAST_WIDTH = 32
 
 
 class Request(NamedTuple):
@@ -69,7 +70,8 @@ class Generator:
             return self._compiled.advance.lower(self.weights, blank, self._rules(False))
 
     def _run(self, group: list[Request], is_few: bool, stream: bool) -> Iterator[Answer]:
-        width = -(-max(len(request.prompt_ids) for request in group) // 64) * 64
+        longest = max(len(request.prompt_ids) for request in group)
+        width = read_width(longest) if is_few else -(-longest // _LEAST_WIDTH) * _LEAST_WIDTH
         count = self._slot_count(sum(len(request.samples) for request in group), width)
         slots: Slots = self._call("blank", count, width, self.settings.max_tokens)
         waiting, rules = self._read(group, width, is_few), self._rules(stream)
@@ -101,7 +103,7 @@ class Generator:
         group = sorted(group, key=lambda request: -len(request.prompt_ids))
         for start in range(0, len(group), self._rows):
             some = group[start : start + self._rows]
-            width = min(most, max(64, 2 ** (len(some[0].prompt_ids) - 1).bit_length()))
+            width = min(most, read_width(len(some[0].prompt_ids)))
             tokens = np.zeros((self._rows, most if is_few else width), np.int32)
             lengths = np.ones(self._rows, np.int32)
             for place, (_, ids, _) in enumerate(some):
@@ -140,6 +142,11 @@ class Generator:
     def _call(self, program: str, *arguments: Any) -> Any:
         with jax.set_mesh(self.mesh):
             return getattr(self._compiled, program)(*arguments)
+
+
+def read_width(length: int) -> int:
+    """One of a few shapes that holds so many tokens."""
+    return max(_LEAST_WIDTH, 2 ** (length - 1).bit_length())
 
 
 def generate(

@@ -1,7 +1,7 @@
 """What went wrong in a run, in plain words, with what to try."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,9 @@ _REAL_MARGIN = 0.02  # In log odds.
 _LOPSIDED = 0.8
 _FOLLOWS_LENGTH = 0.5  # A correlation.
 _FEW_PAIRS = 100
+_MANY = 0.25  # Of the sample answers.
+_LONGER = 1.3
+_FORGOTTEN = 0.1  # In nats a token.
 
 
 class Finding(NamedTuple):
@@ -47,6 +50,47 @@ def chosen_fell(run: Run) -> bool:
     return (moved := change(run)) is not None and _fell(moved.chosen)
 
 
+def loops(metrics: dict[str, Any]) -> bool:
+    return (metrics.get("answers/looping") or 0) >= _MANY
+
+
+def of_answers(before: dict[str, Any], after: dict[str, Any]) -> Iterator[Finding]:
+    """From the starting model's metrics, and the tuned one's."""
+
+    def both(name: str) -> tuple[float, float]:
+        is_known = before.get(name) is not None and after.get(name) is not None
+        return (before[name], after[name]) if is_known else (0, 0)
+
+    if loops(after):
+        start = before.get("answers/looping")
+        yield Finding(
+            "Answers loop",
+            f"{after['answers/looping']:.0%} of the answers repeat themselves"
+            + ("" if start is None else f", against {start:.0%} at the start")
+            + ". Lower optim.lr or loss.beta, or train for less.",
+        )
+    if (stopped := both("answers/stopped"))[0] - stopped[1] >= _MANY:
+        yield Finding(
+            "Answers don't stop",
+            "The share that end within generate.max_tokens fell from {:.0%} to {:.0%}. Raise that "
+            "to see whether they end at all, and check the end token with task=inspect.".format(
+                *stopped
+            ),
+        )
+    if (tokens := both("answers/tokens"))[1] > max(_LONGER * tokens[0], tokens[0] + 4):
+        yield Finding(
+            "Answers growing longer",
+            "They grew from {:.0f} to {:.0f} tokens on average. Check that the data or the judge "
+            "rewards more than length.".format(*tokens),
+        )
+    if (nll := both("retain_nll"))[1] - nll[0] >= _FORGOTTEN:
+        yield Finding(
+            "Forgetting",
+            "The NLL of data.retain_path rose from {:.3f} to {:.3f}. Lower optim.lr, train for "
+            "less, or use LoRA.".format(*nll),
+        )
+
+
 def findings(run: Run) -> Iterator[Finding]:
     if run.summary.error:
         yield Finding(f"The run {run.status}", run.summary.error)
@@ -54,6 +98,7 @@ def findings(run: Run) -> Iterator[Finding]:
         return
     if moved := change(run):
         yield from _of_likelihoods(run, moved)
+    yield from of_answers(run.folder.evaluations().get(0, {}), run.held_out if run.step else {})
     yield from _of_overfitting(run)
     yield from _of_length(run)
     if 0 < len(run.after) < _FEW_PAIRS:

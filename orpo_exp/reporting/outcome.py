@@ -2,7 +2,8 @@
 
 from textwrap import shorten
 
-from orpo_exp.console import say
+from orpo_exp.console import say, warn
+from orpo_exp.reporting.findings import of_answers
 from orpo_exp.storage.run_folder import SAMPLES_FILE, RunFolder, first_and_last
 
 
@@ -24,6 +25,11 @@ def print_outcome(folder: RunFolder) -> None:
             source = name.removeprefix("sources/").removesuffix("/pair_accuracy")
             say(f"  {source}: {before[name]:.1%} before, {after[name]:.1%} after")
         say(f"Held-out loss: {before['loss']:.4f} before, {after['loss']:.4f} after")
+        for name, title in (("answers/reward", "Judge's reward"), ("retain_nll", "Retained NLL")):
+            if before.get(name) is not None and after.get(name) is not None:
+                say(f"{title}: {before[name]:.3f} before, {after[name]:.3f} after")
+        for title, text in of_answers(before, after):
+            warn(f"{title.lower()}. {text}")
     _print_samples(folder)
     rows = summary.rows
     say(f"\nRows:     {rows.used:,} used, {rows.skipped:,} skipped, {rows.cut:,} cut")
@@ -34,7 +40,7 @@ def print_outcome(folder: RunFolder) -> None:
 
 
 def _print_samples(folder: RunFolder) -> None:
-    for before, after in first_and_last(folder.read_lines(SAMPLES_FILE), folder.summary.step):
+    for before, after in first_and_last(folder.read_lines(SAMPLES_FILE), folder.summary.step)[:3]:
         say(f"\n  {' '.join(before['prompt'].split())[-200:]}")
         for when, line in (("before:", before), ("after: ", after)):
             say(f"    {when} {shorten(line['answer'] + ('' if line['ended'] else ' [...]'), 300)}")

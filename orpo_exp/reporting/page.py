@@ -2,6 +2,7 @@
 
 from itertools import chain, repeat
 from pathlib import Path
+from typing import Any
 
 import jinja2
 
@@ -20,6 +21,11 @@ _CURVES = {
         "logps/rejected": "Rejected log-probability",
         "rewards/margins": "Reward margin",
         "classification_accuracy": "Classification accuracy",
+        "answers/reward": "Judge's reward",
+        "answers/stopped": "Answers that stop",
+        "answers/looping": "Answers that loop",
+        "answers/tokens": "Answers' tokens",
+        "retain_nll": "NLL of the text to retain",
     },
     "train": {
         "rewards/chosen": "Chosen reward",
@@ -49,9 +55,8 @@ def render(title: str, board: Leaderboard, is_sweep: bool) -> str:
         for split, names in _CURVES.items()
     }
     best = shown[0]
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    template = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
-    return environment.from_string(template).render(
+    return fill(
+        "page.html",
         title=title,
         is_sweep=is_sweep,
         board=board,
@@ -68,6 +73,14 @@ def render(title: str, board: Leaderboard, is_sweep: bool) -> str:
         ),
         swept_value=swept_value,
     )
+
+
+def fill(template: str, **values: Any) -> str:
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    environment = jinja2.Environment(
+        loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    return environment.get_template(template).render(**values)
 
 
 def _by_title(runs: list[Run]) -> dict[str, tuple[str, list[str]]]:

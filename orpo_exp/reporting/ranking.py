@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from orpo_exp.reporting import statistics
-from orpo_exp.reporting.findings import chosen_fell
+from orpo_exp.reporting.findings import chosen_fell, loops
 from orpo_exp.reporting.runs import Run, logps
 from orpo_exp.reporting.statistics import Estimate
 from orpo_exp.storage.paths import replacing
@@ -27,6 +27,10 @@ class Standing:
     margin: float | None = None
     tied_with_best: bool = False
     chosen_fell: bool = False
+
+    @property
+    def looping(self) -> bool:
+        return loops(self.run.held_out)
 
 
 @dataclass
@@ -104,6 +108,8 @@ def _notes(ranked: list[Standing], pairs: int) -> list[str]:
             f"In {', '.join(fallen)}, chosen answers became clearly less likely than at step 0. "
             "Read the sample answers before you trust the accuracy."
         )
+    if looping := [standing.run.name for standing in ranked if standing.looping]:
+        notes.append(f"In {', '.join(looping)}, sample answers loop, which accuracy doesn't show.")
     return notes
 
 
@@ -112,6 +118,10 @@ def write_csv(board: Leaderboard, file: Path) -> None:
         as_row(standing, {key.lstrip("+"): swept_value(standing.run, key) for key in board.keys})
         for standing in board.standings
     ]
+    write_rows(rows, file)
+
+
+def write_rows(rows: list[dict[str, Any]], file: Path) -> None:
     with replacing(file) as stream:
         writer = csv.DictWriter(stream, list({key: None for row in rows for key in row}))
         writer.writeheader()
@@ -124,7 +134,7 @@ def as_row(standing: Standing, swept: dict[str, Any]) -> dict[str, Any]:
     row |= swept | {"rank": standing.rank}
     row |= zip(("pair_accuracy", "pair_accuracy_low", "pair_accuracy_high"), accuracy, strict=True)
     row |= {"log_odds_chosen": standing.margin, "tied_with_best": standing.tied_with_best}
-    row |= {"chosen_fell": standing.chosen_fell}
+    row |= {"chosen_fell": standing.chosen_fell, "looping": standing.looping}
     metrics = run.held_out if run.status == Status.FINISHED else {}
     row |= {name: n for name, n in metrics.items() if name not in (*row, *_LEFT_OUT)}
     return row | {"error": run.summary.error}
@@ -156,7 +166,9 @@ def as_text(board: Leaderboard) -> str:
                 "{:.1%} ({:.1%} to {:.1%})".format(*standing.accuracy),
                 f"{standing.margin:.3f}",
             ]
-        status = run.status + (", chosen fell" if standing.chosen_fell else "")
+        status = (
+            run.status + ", chosen fell" * standing.chosen_fell + ", looping" * standing.looping
+        )
         values = [swept_value(run, key) for key in board.keys]
         table.append([str(standing.rank or "-"), run.name, *values, *scores, status])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]

@@ -9,10 +9,13 @@ from orpo_exp.errors import OrpoError
 from orpo_exp.reporting import ranking
 from orpo_exp.reporting.runs import Run, sweep_runs
 from orpo_exp.storage.paths import as_path
-from orpo_exp.storage.run_folder import SWEEP_FILE, RunFolder, read_versioned
+from orpo_exp.storage.run_folder import SAMPLES_FILE, SWEEP_FILE, RunFolder, read_versioned
 
 if TYPE_CHECKING:
     import pandas
+
+_ANSWER_FILES = dict.fromkeys(("generate", "pairs"), "answers.jsonl")
+_ANSWER_FILES |= dict.fromkeys(("compare", "iterate"), "comparison.jsonl")
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,12 @@ class Results:
     def scores(self) -> "pandas.DataFrame":
         """A row for each pair that was evaluated, with the exported weights or else the latest."""
         return self._table(lambda run: run.folder.read_lines(run.scores_file))
+
+    @property
+    def answers(self) -> "pandas.DataFrame":
+        """A row for each answer that was generated, compared, or sampled during training."""
+        name = _ANSWER_FILES.get(self.summary.get("task", ""), SAMPLES_FILE)
+        return self._table(lambda run: run.folder.read_lines(name))
 
     @property
     def leaderboard(self) -> "pandas.DataFrame":

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 LEVEL = 0.05
+_PRIOR = np.array([0.1, 1e-9])  # Precisions, of the model's term and of length's.
 
 
 class Estimate(NamedTuple):
@@ -18,6 +19,34 @@ def share(hits: np.ndarray) -> Estimate:
     """Wilson's interval, which holds for few pairs and near 0 or 1."""
     interval = _stats().binomtest(int(hits.sum()), len(hits)).proportion_ci(1 - LEVEL, "wilson")
     return Estimate(float(hits.mean()), *map(float, interval))
+
+
+def win_rate(outcomes: np.ndarray) -> Estimate:
+    """Wilson's interval, with a tie as half a win. Ties make it wider than it need be."""
+    rate, spread = float(outcomes.mean()), _stats().norm.ppf(1 - LEVEL / 2) ** 2 / len(outcomes)
+    centre, half = rate + spread / 2, math.sqrt(spread * (rate * (1 - rate) + spread / 4))
+    return Estimate(
+        rate, *(float(np.clip((centre + x) / (1 + spread), 0, 1)) for x in (-half, half))
+    )
+
+
+def length_controlled(outcomes: np.ndarray, gaps: np.ndarray) -> float:
+    """The win rate that a logistic fit gives for answers of equal length (arXiv 2404.04475).
+
+    `gaps` are the differences in length. The paper's term for a prompt's difficulty needs many
+    models, and is left out. A weak prior on the model's own term lets length take all the credit
+    where it alone explains the outcomes.
+    """
+    from scipy import optimize, special
+
+    terms = np.stack([np.ones(len(gaps)), np.tanh(gaps / (gaps.std() or 1))], axis=1)
+
+    def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
+        logits, pull = terms @ weights, _PRIOR * weights
+        value = (np.logaddexp(0, logits) - outcomes * logits).sum() + pull @ weights / 2
+        return value, terms.T @ (special.expit(logits) - outcomes) + pull
+
+    return float(special.expit(optimize.minimize(loss, np.zeros(2), jac=True).x[0]))
 
 
 def mean(values: np.ndarray) -> Estimate:

@@ -20,11 +20,24 @@ OUTPUTS = {
     "eval": ("scores.jsonl", *_LOST_ROWS[:2]),
     "plan": ("plan.json", "shape_*.hlo.txt"),
     "bench": ("bench.json",),
+    "generate": ("answers.jsonl", "skipped.jsonl"),
+    "pairs": ("pairs.jsonl", "answers.jsonl", "skipped.jsonl"),
+    "compare": ("comparison.jsonl", "comparison.csv", "report.html", "skipped.jsonl"),
+    "iterate": (
+        *(
+            "comparison.jsonl",
+            "comparison.csv",
+            "report.html",
+            "skipped.jsonl",
+            "eval_skipped.jsonl",
+        ),
+        *("round_*/pairs.jsonl", "round_*/answers.jsonl", "round_*/comparison.jsonl"),
+    ),
     "sweep": ("report.html", "leaderboard.csv"),
 }
 _STATE = (
     *("summary.json", "metrics.jsonl", "samples.jsonl", "sweep.json", "published_report.json"),
-    *("checkpoints", "damaged_checkpoint_*", "evaluations", "export", "base", "trial_*"),
+    *("checkpoints", "damaged_checkpoint_*", "evaluations", "export", "base", "trial_*", "round_*"),
     *("wandb", "tensorboard", "profile", "traceback.txt"),
 )
 _WEIGHTS = ("model*.safetensors*", "config.json", "adapter_*")  # These only make sense together.
@@ -59,11 +72,11 @@ class Written:
         """Before any work. Training keeps a file of ours that the user has changed, and goes on."""
         read = {path.resolve() for path in inputs}
         for name in self._present(OUTPUTS.get(task, ())):
-            goes_on = task in ("train", "sweep") and name in self.files
+            goes_on = task in ("train", "sweep", "iterate") and name in self.files
             is_input = not paths.in_bucket(self.folder) and (self.folder / name).resolve() in read
             if is_input or not (goes_on or self.may_replace(name)):
                 raise self._refusal(name, "is this job's own input" if is_input else None)
-        for name in self._export() if task in ("train", "export") else ():
+        for name in self._export() if task in ("train", "export", "iterate") else ():
             if (
                 _matches(Path(name).name, _WEIGHTS)
                 and name in self.files

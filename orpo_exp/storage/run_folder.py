@@ -47,7 +47,7 @@ _TRAINING_FILES = (
     *(SWEEP_FILE, SAMPLES_FILE, REFERENCE_FILE),
 )
 _SPARE_SUMMARY, _SPARE_METRICS, _SPARE_CONFIG = ".summary.json", ".metrics.jsonl", ".config.yaml"
-_UPLOAD_SECONDS = 30  # A bucket has no append, so there the whole log is sent this often.
+UPLOAD_SECONDS = 30  # A bucket has no append, so there the whole log is sent this often.
 
 
 class DamagedFile(OrpoError):
@@ -192,7 +192,7 @@ class RunFolder:
         if not in_bucket(self.path):
             with self.metrics_file.open("a", encoding="utf-8") as stream:
                 stream.write(line + "\n")
-        elif time.monotonic() - self._uploaded > _UPLOAD_SECONDS:
+        elif time.monotonic() - self._uploaded > UPLOAD_SECONDS:
             self._flush(self.metrics_file)
 
     def flush_metrics(self) -> None:

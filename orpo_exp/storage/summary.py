@@ -103,6 +103,9 @@ class Summary(Record):
     export: Exported | None = None
     plan: dict[str, Any] = {}
     bench: dict[str, Any] = {}
+    answers: dict[str, Any] = {}  # How they stop, loop and score.
+    rounds: list[dict[str, Any]] = []  # Of task=iterate: each finished one's figures.
+    pairing: dict[str, Any] = {}  # And the counts of the latest pairs.
     versions: dict[str, str | None] = {}
 
     @property

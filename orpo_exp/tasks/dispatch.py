@@ -5,7 +5,7 @@ from importlib import import_module
 from pathlib import Path
 
 from orpo_exp import registry
-from orpo_exp.config.settings import Config, flatten
+from orpo_exp.config.settings import ANSWER_TASKS, Config, flatten
 from orpo_exp.config.values import listed_paths
 from orpo_exp.errors import Interrupted, OrpoError
 from orpo_exp.parallel import hosts, stopping
@@ -23,6 +23,9 @@ _OWN_KEYS = (
     "data.path",
     "data.eval_path",
     "data.chat",
+    "data.retain_path",
+    "judge.path",
+    "compare.baseline",
 )
 
 
@@ -30,7 +33,10 @@ def run_job(job: Job) -> RunFolder:
     config = job.config
     join_hosts(config)
     task = import_module(f"orpo_exp.tasks.{config.task}").run
-    if config.task == "report":  # It only reads a run's own files, so the run may be live.
+    if config.task == "chat":
+        registry.load_plugins(config.plugins)
+        import_module("orpo_exp.training.setup").use_compile_cache(config)
+    if config.task in ("report", "chat"):  # Neither changes a run's own files, so it may be live.
         folder = RunFolder(as_path(config.run_dir))
         task(job, folder)
         return folder
@@ -69,9 +75,11 @@ def check_code(config: Config) -> None:
         registry.load_plugins(config.plugins)
     if config.task not in ("report", "export"):
         check_loss_settings(config.loss)
-    if config.task in ("train", "plan", "bench"):
+    if config.judge.name and config.task in ("train", *ANSWER_TASKS):
+        registry.resolve("judge.name", config.judge.name)
+    if config.task in ("train", "plan", "bench", "iterate"):
         find_optimizer(config.optim)
-    if config.task == "train":
+    if config.task in ("train", "iterate"):
         find_tracker(config.tracker.kind)
         for name in config.train.callbacks:
             find_callback(name)
@@ -93,6 +101,8 @@ def _refuse_overwriting(config: Config, folder: RunFolder) -> None:
             f"run_dir {folder.path} holds a training run, which task={config.task} would spoil. "
             f"Choose another run_dir; the run's model is model.path={folder.export}."
         )
+    if (held := folder.summary.task) in ANSWER_TASKS and held != config.task:
+        raise OrpoError(f"run_dir {folder.path} holds the results of task={held}. Choose another.")
     data = config.data
     named = [*listed_paths(data.path), *listed_paths(data.eval_path or ""), data.chat_template]
     folder.written.refuse_others(config.task, [Path(name).expanduser() for name in named])

@@ -7,7 +7,7 @@ import numpy as np
 from orpo_exp.config.settings import LoraSettings
 from orpo_exp.console import describe, say
 from orpo_exp.data.stream import whole
-from orpo_exp.evaluation.scores import evaluate, score_lines
+from orpo_exp.evaluation.scores import evaluate, retain_nll, score_lines
 from orpo_exp.parallel.mesh import make_mesh
 from orpo_exp.storage.run_folder import RunFolder
 from orpo_exp.storage.summary import Status
@@ -27,11 +27,13 @@ def run(job: Job, folder: RunFolder) -> None:
     inputs.require_same_on_hosts()
     config = replace(inputs.config, model=replace(inputs.config.model, lora=LoraSettings()))
     labels, lengths = inputs.labels(everything), everything.index["lengths"]
-    scored = lengths if labels is None else np.concatenate([lengths, labels.longest])
+    scored = np.concatenate([lengths, *inputs.scored_lengths(labels)])
     workload = Workload(lengths, scored, len(lengths))
     layout = make_layout(config, model, mesh, workload, job.shared.programs)
     weights = initial_weights(model, layout.architecture, mesh)
     metrics, scores = evaluate(layout, weights, everything, config.loss.beta, None, labels)
+    if inputs.retained is not None:
+        metrics["retain_nll"] = retain_nll(layout, weights, inputs.retained)
 
     folder.write_lines("scores.jsonl", score_lines(everything, scores))
     inputs.list_lost_rows(folder)

@@ -3,7 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from orpo_exp.config.settings import Config
+import numpy as np
+
+from orpo_exp.config.settings import ColumnSettings, Config, DataSettings
 from orpo_exp.console import notice, say
 from orpo_exp.data.cache import Corpus
 from orpo_exp.data.chat import ChatFormat
@@ -19,6 +21,7 @@ from orpo_exp.data.sources import find_source, find_sources
 from orpo_exp.data.stream import Subset, split, whole
 from orpo_exp.data.template import read_template
 from orpo_exp.data.tokenize import Encoder, SeparateEncoder
+from orpo_exp.errors import OrpoError
 from orpo_exp.evaluation.labels import Labels, find_labels
 from orpo_exp.hf.continuing import continuing
 from orpo_exp.hf.folder import ModelFolder, find_model
@@ -43,6 +46,7 @@ class Inputs:
     eval_corpus: Corpus | None
     train: Subset
     held_out: Subset
+    retained: Subset | None
 
     def check(self, shared: Shared, with_split: bool = True) -> dict[str, Any]:
         """Print the data check, and return it by its fields of the summary."""
@@ -66,6 +70,11 @@ class Inputs:
     def labels(self, subset: Subset) -> Labels | None:
         window, has_encoder = self.config.data.max_length or 0, self.model.spec.encoder is not None
         return find_labels(subset, self.corpus, window, has_encoder)
+
+    def scored_lengths(self, labels: Labels | None) -> list[np.ndarray]:
+        """Of what an evaluation scores besides its pairs."""
+        found = [] if self.retained is None else [self.retained.index["lengths"]]
+        return found if labels is None else [*found, labels.longest]
 
     def contents(self) -> dict[str, str | None]:
         """Fingerprints of the model and the data, by the key that chooses each."""
@@ -108,6 +117,7 @@ def load_inputs(job: Job, with_eval: bool = True) -> Inputs:
     how = (encoder, data, LossConfig.of(config.loss).needs_pairs)
     corpus = load_sources(sources, *how)
     eval_corpus = load_sources(eval_sources, *how) if eval_sources else None
+    retained = load_retained(data, encoder)
     if eval_corpus is None:
         train, held_out = split(corpus, data.eval_fraction)
     else:
@@ -124,4 +134,24 @@ def load_inputs(job: Job, with_eval: bool = True) -> Inputs:
     config = replace(
         config, data=replace(data, max_length=max_length), model=replace(config.model, lora=lora)
     )
-    return Inputs(config, model, chat, added, corpus, eval_corpus, train, held_out)
+    return Inputs(config, model, chat, added, corpus, eval_corpus, train, held_out, retained)
+
+
+def load_retained(data: DataSettings, encoder: Encoder) -> Subset | None:
+    """The text of `data.retain_path`. The keys that describe `data.path` don't apply to it."""
+    if data.retain_path is None:
+        return None
+    plain = replace(for_other_data(data), encoding=data.encoding)
+    try:
+        corpus = load_sources(find_sources(data.retain_path, plain), encoder, plain, False)
+    except OrpoError as error:
+        raise OrpoError(str(error).replace("data.path", "data.retain_path")) from error
+    print_corpus_check(f"{corpus.name} (to retain)", check_corpus(corpus))
+    return whole(corpus)
+
+
+def for_other_data(data: DataSettings) -> DataSettings:
+    """Without what describes the files of `data.path`."""
+    unset: dict[str, Any] = dict.fromkeys(("config", "revision", "split", "eval_split", "encoding"))
+    unset |= {"eval_path": None, "max_rows": None, "weights": (), "winner_values": ()}
+    return replace(data, columns=ColumnSettings(), **unset)

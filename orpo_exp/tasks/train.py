@@ -10,6 +10,7 @@ from orpo_exp.console import say
 from orpo_exp.data.stream import Stream
 from orpo_exp.errors import Diverged, OrpoError
 from orpo_exp.evaluation.held_out import Evaluation
+from orpo_exp.evaluation.judges.find import find_judge
 from orpo_exp.evaluation.labels import Labels
 from orpo_exp.evaluation.reference import reference_scores
 from orpo_exp.hf.hub import open_repo
@@ -68,6 +69,7 @@ def run(job: Job, folder: RunFolder) -> None:
         initial_weights, inputs.model, layout.architecture, layout.mesh, config.train.seed
     )
     with advising(config, layout), hosts.together("loaded"):  # Bad weights must leave no run.
+        judge = find_judge(config, programs) if config.train.samples else None
         start = load() if is_new else None
     open_run(job, folder, inputs, total_steps, identity=identity, **checks)
 
@@ -90,6 +92,8 @@ def run(job: Job, folder: RunFolder) -> None:
         evaluation = Evaluation(
             *(config, inputs.held_out, inputs.chat, inputs.corpus.facts, labels),
             *(held_out_reference, layout, folder, tracker.log_table),
+            retained=inputs.retained,
+            judge=judge,
         )
         state = Loop(
             Stepper(config, layout, stream, total_steps, reference).start,
@@ -143,10 +147,12 @@ def _check_plan(inputs: Inputs, total_steps: int) -> None:
                 "or give it the weight 0."
             )
     wanted, patience = inputs.config.export.step, inputs.config.train.patience
-    if (wanted == "best" or patience) and not len(inputs.held_out):
+    needs = {"train.patience": patience, "export.step=best": wanted == "best"}
+    needs |= {"data.retain_path": inputs.retained is not None}
+    for setting in (key for key, is_set in needs.items() if is_set and not len(inputs.held_out)):
         raise OrpoError(
-            f"{'train.patience' if patience else 'export.step=best'} needs held-out data, and "
-            "there is none. Raise data.eval_fraction, or set data.eval_path."
+            f"{setting} needs held-out data, and there is none. Raise data.eval_fraction, "
+            "or set data.eval_path."
         )
     if isinstance(wanted, int) and wanted > total_steps:
         raise OrpoError(f"export.step={wanted} is past the last step. Use {total_steps} or less.")
@@ -177,6 +183,6 @@ def _is_over(job: Job, folder: RunFolder, total_steps: int) -> bool:
 
 def _workload(inputs: Inputs, labels: Labels | None) -> Workload:
     trained, others = inputs.train.index["lengths"], [inputs.held_out.index["lengths"]]
-    others += [] if labels is None else [labels.longest]
+    others += inputs.scored_lengths(labels)
     batch_size = min(inputs.config.train.batch_size, len(trained))
     return Workload(trained, np.concatenate([trained, *others]), batch_size)

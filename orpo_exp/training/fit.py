@@ -42,7 +42,7 @@ def fit_layout(config: Config, start: Layout) -> Layout:
     meshes = [start.mesh]
     if config.mesh.is_auto and config.task != "eval" and isinstance(start, PackedLayout):
         devices = sorted(start.mesh.devices.flat, key=lambda device: device.id)
-        sizes = _tensor_sizes(start.architecture.spec, devices)
+        sizes = tensor_sizes(start.architecture.spec, devices)
         meshes += [make_mesh(tensor=size, over=devices) for size in sizes]
     choices = [choice for mesh in meshes for choice in _choices(config, start, mesh, usable)]
     if usable is not None:
@@ -57,7 +57,7 @@ def fit_layout(config: Config, start: Layout) -> Layout:
     return _confirmed(best, usable) if usable and is_a_guess and config.task != "eval" else best
 
 
-def _tensor_sizes(spec: ModelSpec, devices: Sequence[Any]) -> list[int]:
+def tensor_sizes(spec: ModelSpec, devices: Sequence[Any]) -> list[int]:
     """Those above 1 that split a layer evenly, among devices that fast links join."""
     island = "slice_index" if devices[0].platform == "tpu" else "process_index"
     joined = Counter(getattr(device, island, 0) for device in devices).values()
@@ -69,6 +69,8 @@ def _tensor_sizes(spec: ModelSpec, devices: Sequence[Any]) -> list[int]:
 def _choices(config: Config, start: Layout, mesh: Mesh, usable: float | None) -> Iterator[Layout]:
     architecture, spec, train = start.architecture, start.architecture.spec, config.train
     slots, most = pair_slots(start), default_microbatch_tokens(start.device.platform)
+    if usable is None and all(spec.load_shape):
+        most *= 2  # Each expert's last tile is part empty, which matters less in a longer row.
     asked = [train.microbatch_tokens] if train.microbatch_tokens else [most, most // 2, most // 4]
     # Rows much longer than a device's share of a step would only hold filler.
     useful = round_up(

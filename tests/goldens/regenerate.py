@@ -108,6 +108,19 @@ def describe_adapter(name, folder):
     return {"shapes": shapes, "means": mean_logprobs(model)}
 
 
+def describe_classifier(name, folder):
+    """Its rewards for `tiny.JUDGED`."""
+    kind = transformers.AutoModelForSequenceClassification
+    model = kind.from_pretrained(tiny.write_classifier(folder, name)).eval()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    turns = [
+        [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
+        for prompt, answer in tiny.JUDGED
+    ]
+    inputs = (tokenizer.apply_chat_template(x, return_tensors="pt") for x in turns)
+    return [round(model(x["input_ids"]).logits.item(), 6) for x in inputs]
+
+
 def learning_rates(kind, warmup, steps=10):
     optimiser = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0)
     name = "constant_with_warmup" if kind == "constant" else kind
@@ -122,6 +135,8 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         save("models", {name: describe_model(name, Path(scratch, name)) for name in MODELS})
         save("adapters", {name: describe_adapter(name, Path(scratch, name)) for name in ADAPTED})
+        judges = {name: Path(scratch, f"{name}_judge") for name in ("mistral", "qwen3")}
+        save("rewards", {name: describe_classifier(name, path) for name, path in judges.items()})
         runs = {"versions": {"trl": trl.__version__, "transformers": transformers.__version__}}
         for run, settings in TRL_RUNS.items():
             name = run if run in tiny.CONFIGS else "llama"

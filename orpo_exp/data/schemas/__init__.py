@@ -39,6 +39,7 @@ from orpo_exp.registry import source_file, user_code
 from orpo_exp.storage.paths import digest_files
 
 __all__ = [
+    "SAMPLE_ROWS",
     "Context",
     "MissingColumn",
     "is_column",
@@ -49,7 +50,7 @@ __all__ = [
 
 Recogniser = Callable[[Columns], Callable[[Cells], Any] | None]
 
-_SAMPLE_ROWS = 500
+SAMPLE_ROWS = 500
 _PARTS = ("prompt", "chosen", "rejected", "system", "tools")
 _SCHEMAS: dict[str, Recogniser] = {}
 
@@ -66,7 +67,7 @@ def is_column(name: str) -> bool:
 
 def recognise(table: Table, context: Context) -> tuple[str, Reader] | None:
     """A description of the table's schema, and its reader. None for a table with no rows."""
-    sample = list(islice(table.rows(), _SAMPLE_ROWS))
+    sample = list(islice(table.rows(), SAMPLE_ROWS))
     if not sample:
         return None
     if not any(row.cells for row in sample):

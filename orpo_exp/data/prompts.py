@@ -1,0 +1,146 @@
+"""Prompts to answer: from a file of prompts alone, or from any file that could be trained on."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import Any, NamedTuple
+
+from orpo_exp.config.settings import DataSettings
+from orpo_exp.data.rows import Cells, Message, Sample, Table, TokenSample
+from orpo_exp.data.schemas import SAMPLE_ROWS, Context, recognise
+from orpo_exp.data.schemas._columns import Columns, Reader, override
+from orpo_exp.data.schemas._prompts import find_prompt, reader
+from orpo_exp.data.sources import Source
+from orpo_exp.data.tokenize import prompt_hash
+from orpo_exp.data.turns import make_sample, turn
+from orpo_exp.errors import OrpoError, SkipRow
+
+_ANY_ANSWER = {"answer": "Yes"}  # The readers and the templates want one, and it is never used.
+
+
+class Prompt(NamedTuple):
+    number: int  # Its row, counted on through all the files. It decides the draws.
+    origin: dict[str, Any]  # `row`, and with several files `file`.
+    sample: Sample
+
+    @property
+    def messages(self) -> list[Message]:
+        prompt, system = self.sample.prompt, self.sample.system
+        turns = prompt if isinstance(prompt, list) else [turn("user", prompt or "")]
+        has_system = turns[0]["role"] == "system"
+        return [turn("system", system), *turns] if system.strip() and not has_system else turns
+
+    @property
+    def text(self) -> str:
+        return last_user_turn(self.messages)
+
+    @property
+    def hash(self) -> int:
+        """The one that holds prompts out in training."""
+        return prompt_hash(self.sample)
+
+    def as_row(self) -> dict[str, Any]:
+        """Cells that `data.path` reads as this same prompt."""
+        sample = self.sample
+        row = {
+            "prompt": self.messages if sample.is_chat else sample.prompt,
+            "system": sample.system,
+        }
+        row |= {"tools": sample.tools, "chat_template_kwargs": sample.template_args}  # type: ignore[dict-item]
+        return {name: value for name, value in row.items() if value}
+
+
+class Prompts(NamedTuple):
+    name: str
+    kept: list[Prompt]
+    skipped: list[dict[str, Any]]  # Each one's origin and `reason`.
+
+    def without(self, reason_of: Callable[[Prompt], str | None]) -> "Prompts":
+        reasons = [(prompt, reason_of(prompt)) for prompt in self.kept]
+        lost = [prompt.origin | {"reason": reason} for prompt, reason in reasons if reason]
+        kept = [prompt for prompt, reason in reasons if not reason]
+        return Prompts(self.name, kept, self.skipped + lost).required()
+
+    def distinct(self) -> "Prompts":
+        first = {repr(prompt.as_row()): prompt.number for prompt in reversed(self.kept)}
+        repeated = "the prompt repeats an earlier one"
+        return self.without(lambda p: None if first[repr(p.as_row())] == p.number else repeated)
+
+    def required(self) -> "Prompts":
+        if not self.kept:
+            cause = "; ".join(f"row {x['row']}: {x['reason']}" for x in self.skipped[:3])
+            raise OrpoError(
+                f"{self.name} has no usable prompt ({cause or 'it is empty'}). "
+                "Mend it, or use another file."
+            )
+        return self
+
+
+def last_user_turn(messages: list[Message]) -> str:
+    return next((m["content"] for m in reversed(messages) if m["role"] == "user"), "")
+
+
+def as_prompt(messages: list[Message]) -> Prompt:
+    return Prompt(0, {}, make_sample(messages, _ANY_ANSWER))
+
+
+def read_prompts(
+    sources: list[Source], settings: DataSettings, decode: Callable[..., str]
+) -> Prompts:
+    """`decode` is for rows that hold token ids."""
+    found = Prompts(", ".join(source.name for source in sources), [], [])
+    several = sum(len(source.table_names) for source in sources) > 1
+    for number, (file, row, result) in enumerate(_rows(sources, settings, decode), 1):
+        origin = {"row": row, "file": file} if several else {"row": row}
+        if isinstance(result, SkipRow):
+            found.skipped.append(origin | {"reason": str(result)})
+        else:
+            found.kept.append(Prompt(number, origin, result))
+    return found.required()
+
+
+def _rows(
+    sources: list[Source], settings: DataSettings, decode: Callable[..., str]
+) -> Iterator[tuple[str, int, Sample | SkipRow]]:
+    for source in sources:
+        context = Context(source.open(), settings, needs_pairs=False)
+        for name, table in zip(source.table_names, context.tables, strict=False):
+            readers = _readers(table, context)
+            for number, row in enumerate(table.rows(), 1):
+                problem = SkipRow(row.problem) if row.problem else None
+                yield name, number, problem or _read(readers, row.cells, decode, context)
+
+
+def _readers(table: Table, context: Context) -> list[Reader]:
+    """The table's own schema, and then its prompt column alone, for rows with no sound answer."""
+    rows, found = list(islice(table.rows(), SAMPLE_ROWS)), []
+    with suppress(OrpoError):
+        found += [schema[1]] if (schema := recognise(table, context)) else []
+    columns = Columns(table.name, rows, context)
+    if prompt := find_prompt(columns):
+        found.append(reader(columns, prompt, lambda _: _ANY_ANSWER))
+    if rows and not found:
+        names = [column.name for column in columns.by_key.values()] or ["NAME"]
+        raise columns.error(
+            "no column holds prompts", f"Name it, as in {override('prompt', names[0])}."
+        )
+    return found
+
+
+def _read(
+    readers: Iterable[Reader], cells: Cells, decode: Callable[..., str], context: Context
+) -> Sample | SkipRow:
+    refusal = SkipRow("the prompt is empty")
+    for read in readers:
+        try:
+            sample = read(cells)
+            if isinstance(sample, TokenSample):
+                sample = Sample(decode(sample.prompt), "")
+            elif sample.prompt is None:  # Plain text: each line is a prompt.
+                sample = make_sample(sample.chosen, _ANY_ANSWER, "", context.keep_strings)
+        except SkipRow as skip:
+            refusal = skip
+            continue
+        if isinstance(sample.prompt, list) or (sample.prompt or "").strip():
+            return sample._replace(chosen=_ANY_ANSWER["answer"], rejected=None, extras=())
+    return refusal

@@ -1,0 +1,40 @@
+"""A model that is only run. Its weights are held in the compute type, or quantised."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import NamedTuple
+
+import jax
+from jax.sharding import Mesh
+
+from orpo_exp.config.settings import Config
+from orpo_exp.hf.continuing import check_adapter
+from orpo_exp.hf.folder import ModelFolder
+from orpo_exp.hf.weights import load_params
+from orpo_exp.models.architecture import Architecture
+from orpo_exp.models.lora import Lora
+from orpo_exp.parallel.mesh import make_mesh
+from orpo_exp.training.fit import tensor_sizes
+from orpo_exp.training.state import default_dtype
+from orpo_exp.types import Weights
+
+
+class Frozen(NamedTuple):
+    architecture: Architecture
+    mesh: Mesh
+    weights: Weights
+
+
+def load_frozen(
+    config: Config, folder: ModelFolder, held_as: str | None, read_apart: Sequence[str] = ()
+) -> Frozen:
+    mesh = make_mesh(**asdict(config.mesh))
+    if config.mesh.is_auto:  # FSDP would gather every weight again for each token.
+        mesh = make_mesh(tensor=max(tensor_sizes(folder.spec, jax.devices()), default=1))
+    nothing_trained = Lora(1, 1.0, (), held_as)
+    dtype = config.model.dtype or default_dtype()
+    architecture = Architecture(folder.spec, dtype, lora=nothing_trained)
+    check_adapter(folder)
+    return Frozen(
+        architecture, mesh, ({}, load_params(folder, architecture.shapes(mesh)[1], read_apart))
+    )

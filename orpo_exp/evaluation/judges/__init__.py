@@ -1,0 +1,53 @@
+"""Judges score answers. Each kind has a file, and gives None where it can't tell."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from orpo_exp.console import progress_bar
+from orpo_exp.data.rows import Message
+from orpo_exp.parallel import hosts
+
+Score = float | None
+_AT_ONCE = 256  # Scores that process 0 sends the others in one message.
+
+
+class Case(NamedTuple):
+    messages: list[Message]  # The prompt.
+    answers: Sequence[str]
+
+
+class Judge(ABC):
+    @abstractmethod
+    def scores(self, cases: Sequence[Case]) -> Iterator[Score]:
+        """Of each case's one answer, higher being better. Every host gets the same."""
+
+    def rewards(self, cases: Sequence[Case]) -> list[list[Score]]:
+        """Of each answer on its own."""
+        found = self.scores([Case(c.messages, [answer]) for c in cases for answer in c.answers])
+        count = sum(len(case.answers) for case in cases)
+        each = iter(list(with_progress(found, count)))
+        return [list(islice(each, len(case.answers))) for case in cases]
+
+    def merits(self, cases: Sequence[Case]) -> list[list[Score]]:
+        """Numbers that order each case's answers among themselves."""
+        return self.rewards(cases)
+
+
+def outcome(merit: Score, other: Score) -> Score:
+    """1 for a win, 0.5 for a tie and 0 for a loss."""
+    return None if merit is None or other is None else float(np.sign(merit - other) + 1) / 2
+
+
+def with_progress(scores: Iterator[Score], count: int) -> Any:
+    return progress_bar("Judging", "verdicts", iterable=scores, total=count, leave=False, delay=2)
+
+
+def from_main(scores: Iterator[Score], count: int) -> Iterator[Score]:
+    """Only process 0 runs the generator `scores`, so a judge is asked once and all hosts agree."""
+    size = _AT_ONCE if hosts.count() > 1 else 1
+    for _ in range(0, count, size):
+        yield from hosts.on_main("judged", lambda: list(islice(scores, size)))

@@ -1,0 +1,99 @@
+"""A Hugging Face sequence classifier with one output, run by our own decoder."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from orpo_exp.config.settings import Config
+from orpo_exp.data.template import Template, model_template
+from orpo_exp.data.turns import turn
+from orpo_exp.errors import OrpoError, SkipRow
+from orpo_exp.evaluation.frozen import load_frozen
+from orpo_exp.evaluation.judges import Case, Judge, Score
+from orpo_exp.hf.folder import ModelFolder, find_model
+from orpo_exp.hf.stored import open_tensors
+from orpo_exp.inference.generate import read_width
+from orpo_exp.kernels.matmul import matmul
+from orpo_exp.models.architecture import Architecture
+from orpo_exp.parallel.mesh import row_count, sharding
+from orpo_exp.parallel.programs import Programs
+from orpo_exp.types import TokenRows, Weights
+
+_HEAD = "score.weight"
+_TOKENS = 512  # On each device at once, unless one text is longer.
+_SORTED = 256  # Texts that are grouped by their lengths together.
+
+
+class RewardModel(Judge):
+    def __init__(self, config: Config, programs: Programs) -> None:
+        try:
+            folder = find_model(config.judge.path or "")
+            self.head, self.tokenizer = _read_head(folder), folder.load_tokenizer()
+            tied = folder.config_with(tie_word_embeddings=True)  # It has no head for tokens.
+            self.model = load_frozen(config, replace(folder, config=tied), None, [_HEAD])
+        except OrpoError as error:
+            raise OrpoError(str(error).replace("model.path", "judge.path")) from error
+        template = model_template(self.tokenizer)
+        self.template = Template(self.tokenizer, template, {}) if template else None
+        self.pad_id = folder.text_config.get("pad_token_id")
+        self._run = programs.get(_jit_rewards, self.model.architecture, self.model.mesh)
+
+    def scores(self, cases: Sequence[Case]) -> Iterator[Score]:
+        for start in range(0, len(cases), _SORTED):
+            texts = [self._ids(case) for case in cases[start : start + _SORTED]]
+            found: dict[int, float] = {}
+            for width in sorted({read_width(len(ids)) for ids in texts}):
+                alike = [n for n, ids in enumerate(texts) if ids and read_width(len(ids)) == width]
+                found |= zip(alike, self._rewards([texts[n] for n in alike], width), strict=True)
+            yield from map(found.get, range(len(texts)))
+
+    def _rewards(self, texts: list[list[int]], width: int) -> Iterator[float]:
+        rows = max(1, _TOKENS // width) * row_count(self.model.mesh)
+        for start in range(0, len(texts), rows):
+            some = texts[start : start + rows]
+            tokens, last = np.zeros((rows, width), np.int32), np.zeros(rows, np.int32)
+            for row, ids in enumerate(some):
+                tokens[row, : len(ids)], last[row] = ids, len(ids) - 1
+            with jax.set_mesh(self.model.mesh):
+                found = np.asarray(self._run(self.model.weights, self.head, tokens, last))
+            yield from found[: len(some)].tolist()
+
+    def _ids(self, case: Case) -> list[int]:
+        """Up to the last that is no padding, as in transformers. Empty if it can't be read."""
+        messages = [*case.messages, turn("assistant", case.answers[0])]
+        try:
+            plain = "".join(message["content"] or "" for message in messages)
+            text = self.template.render(messages, ask=False) if self.template else plain
+        except SkipRow:
+            return []
+        ids = self.tokenizer(text, add_special_tokens=self.template is None)["input_ids"]
+        while ids and ids[-1] == self.pad_id:
+            ids.pop()
+        return ids if len(ids) <= self.model.architecture.spec.max_positions else []
+
+
+def _read_head(folder: ModelFolder) -> np.ndarray:
+    """[width]"""
+    with open_tensors(folder) as stored:
+        head = stored.files[_HEAD].get_tensor(_HEAD) if _HEAD in stored.files else None
+    remedy = "Use a whole sequence classifier with one output."
+    if head is None or folder.adapter:
+        raise OrpoError(f"judge.path: {folder.name} has no {_HEAD} of its own. {remedy}")
+    if head.shape != (1, folder.spec.width):
+        raise OrpoError(f"judge.path: {folder.name} has {len(head)} outputs. {remedy}")
+    return head[0].astype(np.float32)
+
+
+def _jit_rewards(architecture: Architecture, mesh: Mesh) -> Any:
+    def rewards(weights: Weights, head: jax.Array, tokens: jax.Array, last: jax.Array) -> jax.Array:
+        places = jnp.tile(jnp.arange(tokens.shape[1]), (len(tokens), 1))
+        rows = TokenRows(tokens, places, jnp.full_like(places, tokens.shape[1]))
+        hidden = architecture.bind(*weights)(rows)[jnp.arange(len(tokens)), last]
+        return matmul("re,e->r", hidden, head) / architecture.spec.output_scale
+
+    return jax.jit(rewards, out_shardings=sharding(mesh))

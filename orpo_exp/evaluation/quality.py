@@ -1,0 +1,50 @@
+"""What can be said of answers with no judge: whether they stop or loop, and how long they are."""
+
+import re
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+# A word or a phrase, three times in a row.
+_STUTTER = re.compile(r"\b([^\W\d_]{2}.{0,80}?)(?:\s+\1\b){2}", re.DOTALL)
+_LONG_RUN = 24  # In tokens. Tables and numbers repeat themselves over shorter ones.
+_SENTENCE = 8
+
+
+def is_looping(text: str, ids: Sequence[int], stopped: bool) -> bool:
+    """Also where tokens repeat at length, or an answer ran out of room in its second lap."""
+    tokens = np.array(ids)
+    for period in range(1, len(tokens) // 2 + 1):
+        breaks = np.flatnonzero(tokens[period:] != tokens[:-period])
+        runs = np.diff([-1, *breaks, len(tokens) - period]) - 1  # Tokens equal to a lap before.
+        if runs.max() + period >= max(3 * period, _LONG_RUN):
+            return True
+        if not stopped and runs[-1] >= period >= _SENTENCE:
+            return True
+    return bool(_STUTTER.search(text))
+
+
+def answer_text(tokenizer: Any, prompt: list[int], ids: list[int], ends: Sequence[int]) -> str:
+    """`prompt` is given where the answer continues its text, and so keeps a first space."""
+    said = ids[:-1] if ids and ids[-1] in ends else ids
+    before, whole = (tokenizer.decode(x, skip_special_tokens=True) for x in (prompt, prompt + said))
+    return whole[len(before) :]
+
+
+def describe_answer(
+    tokenizer: Any, prompt: list[int], ids: list[int], ends: Sequence[int]
+) -> dict[str, Any]:
+    text, stopped = answer_text(tokenizer, prompt, ids, ends), bool(ids) and ids[-1] in ends
+    looping = is_looping(text, ids, stopped)
+    return {"answer": text, "answer_ids": ids, "stopped": stopped, "looping": looping}
+
+
+def answer_metrics(lines: Sequence[dict[str, Any]]) -> dict[str, float]:
+    found = {f"answers/{key}": fmean(line[key] for line in lines) for key in ("stopped", "looping")}
+    found["answers/tokens"] = fmean(len(line["answer_ids"]) for line in lines)
+    rewards = [line["reward"] for line in lines if line.get("reward") is not None]
+    if unjudged := sum("reward" in line for line in lines) - len(rewards):
+        found["answers/unjudged"] = unjudged
+    return found | ({"answers/reward": fmean(rewards)} if rewards else {})
