@@ -182,9 +182,9 @@ def assert_same_metrics(found, expected):
             assert ours[key] == pytest.approx(theirs[key], rel=1e-4, abs=1e-5), (ours["step"], key)
 
 
-def assert_same_gradients(found, expected, model):
+def assert_same_gradients(found, expected, model, splits=("train", "eval")):
     """Of two runs with GRADIENT_STEP, each tensor within 0.1% of its largest value."""
-    for split in ("train", "eval"):
+    for split in splits:
         assert_same_metrics(*(metrics(run_dir, split)[:1] for run_dir in (found, expected)))
     start, moved = load_file(model / "model.safetensors"), 0
     for name, value in weights(expected).items():

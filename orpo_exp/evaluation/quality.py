@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 # A word or a phrase, three times in a row.
-_STUTTER = re.compile(r"\b([^\W\d_]{2}.{0,80}?)(?:\s+\1\b){2}", re.DOTALL)
+_STUTTER = re.compile(r"\b([^\W\d_].{1,80}?)(?:\s+\1(?!\w)){2}", re.DOTALL)
 _LONG_RUN = 24  # In tokens. Tables and numbers repeat themselves over shorter ones.
 _SENTENCE = 8
 

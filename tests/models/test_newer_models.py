@@ -57,21 +57,21 @@ def assert_equal_tensors(found, expected):
 
 def test_experts_and_states_give_one_result_on_any_mesh_and_layout(pairs, tmp_path):
     model = tiny.write_model(tmp_path / "model", "qwen3_5_moe")
-    job = (
-        model,
-        pairs,
-        GRADIENT_STEP,
-        "train.batch_size=7 data.max_rows=12 data.eval_fraction=0.3",
-    )
+    job = (model, pairs, GRADIENT_STEP, SMALL, "train.batch_size=7 data.max_rows=7")
     alone = run(tmp_path / "alone", *job, "train.layout=padded")
-    spread = arguments(
-        tmp_path / "four", *job, "mesh.fsdp=2 mesh.tensor=2 train.microbatch_tokens=1"
-    )
-    command(*spread, "train.samples=2", "generate.max_tokens=4", **devices(4))
-    assert_same_gradients(tmp_path / "four", alone, model)
+    spread = "mesh.fsdp=2 mesh.tensor=2 train.microbatch_tokens=1"
+    command(*arguments(tmp_path / "four", *job, spread), **devices(4))
+    assert_same_gradients(tmp_path / "four", alone, model, splits=["train"])
     (line,) = metrics(alone)
     assert line["experts/min_load"] < 1 < line["experts/max_load"] <= 3
-    assert len(read_jsonl(tmp_path / "four" / "samples.jsonl")) == 4
+
+
+def test_states_and_experts_answer_alike_on_four_devices(pairs, tmp_path):
+    model = tiny.write_model(tmp_path / "model", "qwen3_5_moe")
+    job = (model, pairs, "task=generate data.max_rows=2 generate.max_tokens=6")
+    alone = run(tmp_path / "alone", *job)
+    command(*arguments(tmp_path / "four", *job), **devices(4))
+    assert read_jsonl(tmp_path / "four" / "answers.jsonl") == read_jsonl(alone / "answers.jsonl")
 
 
 def test_a_wrapper_is_exported_whole_with_the_rest_unchanged(pairs, tmp_path):

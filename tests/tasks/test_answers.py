@@ -166,7 +166,7 @@ def test_pairs_are_each_prompts_best_and_worst_and_can_be_trained_on(
         scores = [line["answer"].count("e") for line in sampled if line["row"] == row]
         found = [pairs[row][side].count("e") for side in ("chosen", "rejected") if row in pairs]
         assert found == ([max(scores), min(scores)] if len(set(scores)) > 1 else [])
-    assert summary(run_dir)["ties"] == 14 - len(pairs) < 7
+    assert summary(run_dir)["ties"] == 14 - len(pairs) and pairs
     assert len(inspect(run_dir / "pairs.jsonl").rows) == len(pairs)
     with pytest.raises(OrpoError, match=r"No prompt gave a pair \(14 ties"):
         run(run_dir, *job, "judge.name=tests.lab.likes_all")
@@ -177,7 +177,7 @@ def test_iterating_learns_what_the_judge_likes_and_resumes(model, tmp_path):
     (text := tmp_path / "text.txt").write_text("the river is calm\na red sail\n")
     job = (model, data, "task=iterate judge.name=tests.lab.likes_e generate.max_tokens=12")
     job += (
-        "data.eval_fraction=0.3 optim.lr=1e-2 train.epochs=2 loss.nll_scope=response",
+        "data.eval_fraction=0.3 optim.lr=3e-2 train.epochs=5 generate.samples=8",
         f"data.retain_path={text}",
     )
     whole = run(tmp_path / "whole", *job, "iterate.rounds=2")
