@@ -182,6 +182,10 @@ def assert_same_metrics(found, expected):
             assert ours[key] == pytest.approx(theirs[key], rel=1e-4, abs=1e-5), (ours["step"], key)
 
 
+def without_answers(lines):
+    return [{k: v for k, v in line.items() if not k.startswith("answers/")} for line in lines]
+
+
 def assert_same_gradients(found, expected, model, splits=("train", "eval")):
     """Of two runs with GRADIENT_STEP, each tensor within 0.1% of its largest value."""
     for split in splits:
@@ -194,9 +198,10 @@ def assert_same_gradients(found, expected, model, splits=("train", "eval")):
     assert moved > 0.8 * sum("visual" not in name for name in start)
 
 
-def assert_same_run(found, expected):
+def assert_same_run(found, expected, answers=True):
     for split in ("train", "eval"):
-        assert_same_metrics(metrics(found, split), metrics(expected, split))
+        lines = [metrics(run_dir, split) for run_dir in (found, expected)]
+        assert_same_metrics(*(lines if answers else map(without_answers, lines)))
     ours = weights(found)
     for name, value in weights(expected).items():
         np.testing.assert_allclose(ours[name], value, atol=1e-4)

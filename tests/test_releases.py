@@ -13,7 +13,16 @@ from orpo_exp.cli.compose import compose_config, preview, to_config, with_tuning
 from orpo_exp.cli.overrides import spell
 from orpo_exp.config.settings import flatten
 from tests.fixtures.make import COMMON, JOBS, LONGER_STEPS
-from tests.helpers import assert_same_metrics, command, read_jsonl, run, run_words, summary, weights
+from tests.helpers import (
+    assert_same_metrics,
+    command,
+    read_jsonl,
+    run,
+    run_words,
+    summary,
+    weights,
+    without_answers,
+)
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "format_1"
 EXPECTED = json.loads((FORMAT_1 / "expected.json").read_text())
@@ -30,17 +39,21 @@ def longer(name):
     return f"{JOBS[name]} {COMMON} run_dir={name} train.steps={LONGER_STEPS}".split()
 
 
+def released_metrics(run_dir):
+    return without_answers(read_jsonl(run_dir / "metrics.jsonl"))  # Format 1 had none of those.
+
+
 @pytest.mark.parametrize("name", ["full", "lora_dpo"])
 def test_a_run_resumes_to_what_its_release_would_have_reached(name, stored, capsys):
     run_words(longer(name))
     assert "Resuming after step 2" in capsys.readouterr().out
-    assert_same_metrics(read_jsonl(stored / name / "metrics.jsonl"), EXPECTED[name])
+    assert_same_metrics(released_metrics(stored / name), EXPECTED[name])
 
 
 def test_so_does_a_sweep(stored):
     assert command(*longer("sweep")).count("Resuming after step 2") == 2
     for trial in ("sweep/trial_0", "sweep/trial_1"):
-        assert_same_metrics(read_jsonl(stored / trial / "metrics.jsonl"), EXPECTED[trial])
+        assert_same_metrics(released_metrics(stored / trial), EXPECTED[trial])
 
 
 def test_a_key_that_is_newer_than_a_run_cant_change_it(stored):
@@ -75,7 +88,7 @@ def test_a_folder_reports_and_loads(name, stored):
 
 def test_a_saved_config_repeats_its_run(stored):
     command("full/config.yaml", "run_dir=again")
-    lines = (read_jsonl(stored / name / "metrics.jsonl") for name in ("again", "full"))
+    lines = (released_metrics(stored / name) for name in ("again", "full"))
     assert_same_metrics(*lines)
 
 
@@ -91,7 +104,9 @@ def test_every_released_key_and_name_works():
 def test_every_released_preset_gives_the_same_settings(words):
     config = to_config(preview(with_tuning([*words.split(), "run_dir=r"], preview)))
     found = json.loads(json.dumps(flatten(config.as_dict())))
-    expected = SURFACE["defaults"] | SURFACE["configs"][words]
+    # Shares of answers need more of them, and longer ones. No weight depends on either.
+    raised = {"train.samples": 8, "generate.max_tokens": 64}
+    expected = SURFACE["defaults"] | raised | SURFACE["configs"][words]
     if config.mesh.is_auto:  # It was always this, and now suits the job. No result depends on it.
         found |= {"mesh.data": 1, "mesh.fsdp": -1, "mesh.tensor": 1}
     assert {key: found.get(key) for key in expected} == expected

@@ -82,8 +82,8 @@ def test_two_processes_change_nothing_and_one_takes_over(job, alone, tmp_path):
     assert "Finished 5 steps" in first
     assert "Finished" not in second
     assert len(list(run_dir.glob("wandb/offline-run-*"))) == 1
-    assert_same_run(run_dir, alone)
-    assert_same_run(run(rewound(run_dir, tmp_path / "one"), *job, SETTINGS), alone)
+    assert_same_run(run_dir, alone, answers=False)  # Only this run wrote any.
+    assert_same_run(run(rewound(run_dir, tmp_path / "one"), *job, SETTINGS), alone, answers=False)
 
 
 def test_two_take_over_from_one_and_survive_a_signal_and_a_kill(job, alone, tmp_path):
