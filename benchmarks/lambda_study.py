@@ -14,6 +14,8 @@ from orpo_exp.storage.paths import as_path
 from orpo_exp.storage.run_folder import scores_file
 
 TITLES = ("Chosen log-probability", "Rejected log-probability", "Log-odds margin")
+STYLE = {"font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
+STYLE |= {"axes.axisbelow": True, "grid.color": "#edf0f3", "legend.frameon": False}
 
 
 def name_of(run: Run) -> str:
@@ -27,7 +29,7 @@ def measures(run: Run, step: int) -> np.ndarray:
 
 
 def draw(runs: list[Run], file: str) -> None:
-    with matplotlib.rc_context(charts.STYLE):
+    with matplotlib.rc_context(STYLE):
         figure = Figure((10, 3), layout="constrained")
         panels = figure.subplots(1, 3)
         for run, colour in zip(runs, charts.COLOURS, strict=False):

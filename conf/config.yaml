@@ -37,6 +37,7 @@ data:
   max_rows: null                # use only the first so many rows of each
   eval_path: null               # held-out data, in the same forms
   eval_fraction: 0.05           # the share of prompts held out without eval_path
+  test_fraction: 0.0            # the share held back from training and every choice, and scored last
   retain_path: null             # plain text to score at each evaluation, to show forgetting
   max_length: null              # tokens in a prompt plus one answer; null is up to 1024
   shuffle: true                 # false keeps the file's order

@@ -16,7 +16,6 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
         *("tests.forked", "jax", "flax.nnx", "optax", "orbax.checkpoint", "hydra", "scipy.stats"),
-        *("matplotlib.figure", "matplotlib.backends.backend_svg"),
         "transformers.models.auto.tokenization_auto",
     ]
 )

@@ -102,13 +102,9 @@ def run(run_dir, model, data, *overrides):
 
 
 def run_words(words):
-    """Drawing the report's charts would take longer than a tiny run does. `command` draws them."""
-    with patch.multiple("orpo_exp.reporting.charts", curves=_nothing, margin_histogram=_nothing):
+    """The charts' script would be most of a tiny run's folder. `command` writes it."""
+    with patch("orpo_exp.reporting.charts.scripts", lambda: None):
         run_job(Job(compose_config(words), shared=Shared(PROGRAMS)))
-
-
-def _nothing(*_):
-    return None
 
 
 def environment(**changes):

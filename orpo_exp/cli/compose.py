@@ -16,6 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from orpo_exp import registry
 from orpo_exp.cli.explain import missing_preset, readable_errors
 from orpo_exp.cli.overrides import key_of, literal, protect
+from orpo_exp.cli.sweep.options import UNSWEPT
 from orpo_exp.config.settings import DEMO, Config
 from orpo_exp.config.validation import parse_config, unknown_key
 from orpo_exp.errors import OrpoError
@@ -75,11 +76,11 @@ def with_tuning(overrides: Sequence[str], load: Callable[[list[str]], DictConfig
     return [*overrides, "tuning=demo"] if path == DEMO and not is_chosen else list(overrides)
 
 
-def refuse_sweep(hydra: Any, remedy: str) -> None:
+def refuse_sweep(hydra: Any, remedy: str, but: str = "") -> None:
     """A single job would ignore a sweep's values."""
     if name := hydra.runtime.choices.get("sweep"):
         raise OrpoError(f"sweep={name} describes several runs. {remedy}")
-    if hydra.sweeper.get("params") or hydra.sweeper.get("trials"):
+    if any((hydra.sweeper.get(k) or own) != own for k, own in UNSWEPT.items() if k != but):
         raise OrpoError(f"hydra.sweeper describes several runs. {remedy}")
 
 

@@ -18,6 +18,8 @@ from orpo_exp.cli.compose import HYDRA_VERSION, previewer, refuse_sweep, to_conf
 from orpo_exp.cli.experiment import FILE_OVERRIDE, store_experiment
 from orpo_exp.cli.explain import readable_errors
 from orpo_exp.cli.outcome import Outcome, quieten_libraries, reporting_errors
+from orpo_exp.cli.overrides import key_of
+from orpo_exp.cli.sweep.options import Options
 from orpo_exp.cli.sweep.trial import TrialRunner
 from orpo_exp.errors import OrpoError
 from orpo_exp.parallel import stopping
@@ -40,8 +42,11 @@ class _Task(TrialRunner):
         return outcome
 
     def _run_alone(self, composed: DictConfig) -> None:
-        refuse_sweep(HydraConfig.get(), "Add -m to run them.")
-        run_job(Job(to_config(composed), partial(self.resume_hint, False)))
+        own = HydraConfig.get()
+        refuse_sweep(own, "Add -m to run them.", but="rank_by" * (composed.task == "report"))
+        is_typed = "hydra.sweeper.rank_by" in map(key_of, own.overrides.hydra)
+        rank_by = Options(rank_by=own.sweeper.rank_by).rank_by if is_typed else None
+        run_job(Job(to_config(composed), partial(self.resume_hint, False), rank_by=rank_by))
 
 
 def launch(arguments: Arguments) -> int:

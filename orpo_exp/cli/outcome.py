@@ -47,7 +47,7 @@ def _report_callback_fault(fault: "sys.UnraisableHookArgs") -> None:
 
 
 def quieten_libraries() -> None:
-    for name in ("huggingface_hub", "datasets", "matplotlib"):
+    for name in ("huggingface_hub", "datasets"):
         logging.getLogger(name).setLevel(logging.ERROR)
     # A failed save is reported once, in the main thread. Orbax would also dump it from its own.
     for name in ("absl", "asyncio", "gcsfs"):

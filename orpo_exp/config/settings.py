@@ -77,8 +77,14 @@ class DataSettings:
     max_rows: Count | None = None
     template_args: dict[str, Any] = field(default_factory=dict)
     retain_path: Paths | None = None
+    test_fraction: Share = 0.0
 
     def __post_init__(self) -> None:
+        is_split = self.eval_path is None and self.eval_split is None
+        if self.test_fraction and self.test_fraction + self.eval_fraction * is_split >= 1:
+            raise OrpoError(
+                "data.test_fraction and data.eval_fraction leave nothing to train on. Lower one."
+            )
         if self.weights and not any(self.weights):
             raise OrpoError("data.weights are all 0. Give at least one source a share.")
         if self.columns.score and self.columns.rank:

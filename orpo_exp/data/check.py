@@ -57,9 +57,11 @@ def check_corpus(corpus: Corpus) -> DataCheck:
     )
 
 
-def check_split(train: Subset, held_out: Subset, weights: Sequence[float] = ()) -> Split:
+def check_split(train: Subset, held_out: Subset, test: Subset, weights: Sequence[float]) -> Split:
     shared = np.intersect1d(train.index["prompt_hash"], held_out.index["prompt_hash"])
     found = Split(train=len(train), eval=len(held_out), prompts_in_both=len(shared))
+    if len(test):
+        found.test = len(test)
     if len(train.corpus.sources) > 1:
         trained, kept = (
             {k: int(own.sum()) for k, own in s.by_source().items()} for s in (train, held_out)
@@ -109,6 +111,8 @@ def print_split_check(check: Split) -> None:
     say(
         f"  split       {check.train:,} to train on, {check.eval:,} held out, "
         f"{check.prompts_in_both:,} prompt(s) in both"
+        + f"; {check.test:,} held back for the test"
+        * bool(check.test)
     )
     for name, own in check.sources.items():
         say(

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 
 from orpo_exp.data.cache import Corpus
+from orpo_exp.storage.paths import digest_values
 from orpo_exp.types import Example
 
 
@@ -21,6 +22,11 @@ class Subset:
     @property
     def index(self) -> np.ndarray:
         return self.corpus.index[self.places]
+
+    @cached_property
+    def digest(self) -> str:
+        """Of the examples' tokens, in order."""
+        return digest_values([self.index["example_hash"].tolist(), self.index["lengths"].tolist()])
 
     def by_source(self) -> dict[str, np.ndarray]:
         """For each source of the corpus, which of these examples are its own: [examples]."""
@@ -39,6 +45,14 @@ def split(corpus: Corpus, eval_fraction: float) -> tuple[Subset, Subset]:
     """(training, held out), by the raw prompt's hash: no prompt is on both sides."""
     held_out = corpus.index["prompt_hash"] / 2.0**64 < eval_fraction
     return Subset(corpus, np.flatnonzero(~held_out)), Subset(corpus, np.flatnonzero(held_out))
+
+
+def hold_back(train: Subset, held_out: Subset, test_fraction: float) -> tuple[Subset, Subset]:
+    """(training, test). It takes the hash's other end, so the held-out prompts stay the same."""
+    prompts = train.index["prompt_hash"]
+    is_test = ~prompts.astype(np.uint64) / 2.0**64 < test_fraction
+    is_test &= ~np.isin(prompts, held_out.index["prompt_hash"])  # Choices are made on those.
+    return Subset(train.corpus, train.places[~is_test]), Subset(train.corpus, train.places[is_test])
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,10 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from orpo_exp.console import say
-from orpo_exp.data.stream import Stream, Subset
-from orpo_exp.evaluation.scores import score_all, sums
+from orpo_exp.data.stream import Stream, Subset, whole
+from orpo_exp.evaluation.scores import score_subset, sums
 from orpo_exp.parallel import hosts
+from orpo_exp.storage.memo import NO_MEMO, Memo
 from orpo_exp.storage.paths import replacing
 from orpo_exp.storage.run_folder import REFERENCE_FILE, RunFolder
 from orpo_exp.training.layout import Layout
@@ -32,6 +33,7 @@ def reference_scores(
     total_steps: int,
     held_out: Subset,
     load: Callable[[], Weights],
+    memo: Memo,
 ) -> Reference:
     """Scores what the run will meet and the folder lacks. `load` gives the starting weights."""
     trained = Subset(stream.subset.corpus, stream.met(total_steps))
@@ -39,15 +41,22 @@ def reference_scores(
         known = _stored(folder) or Reference(
             *(np.full((len(s.corpus), 2), np.nan, np.float32) for s in (trained, held_out))
         )
+    stored = [scores.copy() for scores in known]
+    shared = memo.of("reference", whole(trained.corpus).digest)
+    if earlier := shared.read():  # Another seed meets other pairs, so each trial adds its own.
+        np.copyto(known.train, np.array(earlier, np.float32), where=np.isnan(known.train))
     start = None
     for scores, subset in zip(known, (trained, held_out), strict=True):
         missing = Subset(subset.corpus, subset.places[np.isnan(scores[subset.places, 0])])
         if len(missing):
-            say(f"Scoring {len(missing):,} pairs with the reference model.")
+            if subset is trained:
+                say(f"Scoring {len(missing):,} pairs with the reference model.")
             start = start or load()
-            found = score_all(layout, start, len(missing), missing.examples, "Reference")
-            scores[missing.places] = sums(found)
-    if start is not None:
+            own = NO_MEMO if subset is trained else memo  # Step 0 scores the held-out ones too.
+            scores[missing.places] = sums(score_subset(layout, start, missing, "Reference", own))
+            if subset is trained:
+                shared.write(scores.tolist())
+    if not all(np.array_equal(*both, equal_nan=True) for both in zip(known, stored, strict=True)):
         folder.write(REFERENCE_FILE, lambda file: _store(known, file))
     return known
 

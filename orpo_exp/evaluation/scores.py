@@ -12,6 +12,7 @@ from orpo_exp.data.stream import Subset
 from orpo_exp.evaluation.labels import Labels
 from orpo_exp.losses import Hyperparams, LossConfig, loss_shares, pair_metrics
 from orpo_exp.parallel.stopping import stop_if_asked
+from orpo_exp.storage.memo import NO_MEMO, Memo
 from orpo_exp.training.layout import Layout, join_scores
 from orpo_exp.types import Example, Metrics, Scores, Totals, Weights
 
@@ -24,8 +25,11 @@ def score_all(
     count: int,
     examples: Callable[[int, int], list[Example]],
     label: str = "Evaluating",
+    memo: Memo = NO_MEMO,
 ) -> Scores:
-    """`examples(start, stop)` gives them a part at a time."""
+    """`examples(start, stop)` gives them a part at a time. `memo` is for these and the weights."""
+    if stored := memo.read():
+        return Scores(**{name: np.array(*value) for name, value in stored.items()})  # type: ignore[arg-type]
     parts, stride = [], _PAIRS_AT_ONCE * layout.devices
     # `disable=None` keeps a bar inside the training bar out of log files.
     with progress_bar(label, "pairs", total=count, leave=False, disable=None) as bar:
@@ -34,7 +38,17 @@ def score_all(
             some = examples(start, min(start + stride, count))
             parts.append(layout.score(weights, some))
             bar.update(len(some))
-    return join_scores(parts)
+    scores = join_scores(parts)
+    if memo.folder is not None:
+        arrays = {name: np.asarray(x) for name, x in scores._asdict().items() if x is not None}
+        memo.write({name: (x.tolist(), x.dtype.name) for name, x in arrays.items()})
+    return scores
+
+
+def score_subset(
+    layout: Layout, weights: Weights, subset: Subset, label: str, memo: Memo = NO_MEMO
+) -> Scores:
+    return score_all(layout, weights, len(subset), subset.examples, label, memo.of(subset.digest))
 
 
 def evaluate(
@@ -44,10 +58,11 @@ def evaluate(
     beta: float,
     reference: np.ndarray | None,
     labels: Labels | None,
+    memo: Memo = NO_MEMO,
 ) -> tuple[dict[str, float], Scores]:
     """The metrics of the subset taken as one step, and its scores in order."""
     began, lengths = time.perf_counter(), subset.index["lengths"]
-    scores = score_all(layout, weights, len(subset), subset.examples)
+    scores = score_subset(layout, weights, subset, "Evaluating", memo)
     if layout.loss.needs_reference:  # With no training, the model is its own reference.
         scores = scores._replace(reference=sums(scores) if reference is None else reference)
     has_rejected = lengths[:, 2] > 0
@@ -58,15 +73,16 @@ def evaluate(
     if len(subset.corpus.sources) > 1:
         found |= _by_source(subset, scores, has_rejected)
     if labels is not None:
-        every_label = score_all(layout, weights, len(labels), labels.examples, "Classifying")
+        memo = memo.of("labels", subset.digest, subset.corpus.fingerprint, len(labels))
+        every_label = score_all(layout, weights, len(labels), labels.examples, "Classifying", memo)
         found["classification_accuracy"] = labels.accuracy(sums(every_label))
     seconds = time.perf_counter() - began
     return found | {"seconds": seconds, "pairs_per_second": len(subset) / seconds}, scores
 
 
-def retain_nll(layout: Layout, weights: Weights, text: Subset) -> float:
+def retain_nll(layout: Layout, weights: Weights, text: Subset, memo: Memo = NO_MEMO) -> float:
     """The mean negative log-likelihood of a token."""
-    scores = score_all(layout, weights, len(text), text.examples, "Scoring text")
+    scores = score_subset(layout, weights, text, "Scoring text", memo)
     return float(-sums(scores)[:, 0].sum(dtype=np.float64) / scores.lengths[:, 0].sum())
 
 

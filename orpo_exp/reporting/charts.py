@@ -1,134 +1,118 @@
-"""The report's charts, drawn by Matplotlib as SVG, so that the page needs no script."""
+"""The report's charts, as figures for Plotly's script. `charts.js` draws them."""
 
-import io
-import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+import base64
+import gzip
+import hashlib
+from collections.abc import Sequence
+from functools import cache
+from importlib import resources
+from pathlib import Path
+from typing import Any, NamedTuple
 
-import matplotlib
 import numpy as np
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from orpo_exp.reporting import statistics
 from orpo_exp.reporting.ranking import Leaderboard
 from orpo_exp.reporting.runs import Run, logps
 from orpo_exp.storage.summary import Status
 
+Figure = dict[str, Any]
+
 # Okabe and Ito's colours, which colour-blind readers can tell apart, and then some more.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6b4c9a", "#7a7a2e")
 GREY = "#9aa3ad"
-STYLE: Any = {
-    "svg.fonttype": "none",
-    "svg.hashsalt": "orpo-exp",
-    "font.size": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.edgecolor": "#c3c9d0",
-    "axes.labelcolor": "#56606b",
-    "axes.axisbelow": True,
-    "axes.formatter.useoffset": False,
-    "xtick.color": "#56606b",
-    "ytick.color": "#56606b",
-    "grid.color": "#edf0f3",
-    "legend.frameon": False,
-}
-_MOST_POINTS = 200
+_MOST_POINTS = 15_000  # In one chart. Beyond that, a point is the mean of several steps.
 _MOST_CELLS = 6  # Along a heat map's side. A search has more values, and gets dots instead.
+_BLUES = [[0, "#eef5fb"], [1, "#4a9bd1"]]
 
 
-@contextmanager
-def _axes(drawn: list[str], size: tuple[float, float] = (3.6, 2.3)) -> Iterator[Any]:
-    """Appends the SVG to `drawn`."""
-    with matplotlib.rc_context(STYLE), warnings.catch_warnings(action="ignore"):
-        figure, text = Figure(size), io.StringIO()
-        left, bottom = 0.62 / size[0], 0.42 / size[1]
-        yield figure.add_axes((left, bottom, 0.97 - left, 0.97 - bottom))
-        figure.savefig(
-            text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        )
-    drawn.append(text.getvalue()[text.getvalue().index("<svg") :])
+class Scripts(NamedTuple):
+    ours: str
+    library: str  # Compressed to a third, in base64.
+    policy: str  # Lets a browser run these two, and no other script.
 
 
-def curves(colours: Mapping[Run, str], split: str, name: str) -> str | None:
-    """One metric of every run. The first is drawn on top."""
-    lines = [(points, c) for run, c in colours.items() if len(points := run.curve(split, name))]
-    if not lines:
+@cache
+def scripts() -> Scripts:
+    ours = Path(__file__).with_name("charts.js").read_bytes().replace(b"\r", b"")
+    library = (resources.files("plotly") / "package_data" / "plotly.min.js").read_bytes()
+    digests = (base64.b64encode(hashlib.sha256(text).digest()).decode() for text in (ours, library))
+    packed = base64.b64encode(gzip.compress(library, 6, mtime=0)).decode()
+    return Scripts(ours.decode(), packed, " ".join(f"'sha256-{digest}'" for digest in digests))
+
+
+def curves(runs: Sequence[Run], split: str, name: str) -> Figure | None:
+    """One metric of every run. A trace's `meta` is its run's place."""
+    traces = []
+    for place, run in enumerate(runs):
+        if len(points := run.curve(split, name)):
+            starts = np.arange(0, len(points), -(-len(points) * len(runs) // _MOST_POINTS))
+            sizes = np.diff([*starts, len(points)])
+            means = np.add.reduceat(points[:, 1], starts) / sizes
+            steps = points[starts + sizes - 1, 0].astype(int)
+            mode = "lines+markers" if len(steps) <= 12 else "lines"
+            traces.append({"meta": place, "x": steps.tolist(), "y": _short(means), "mode": mode})
+    if not traces:
         return None
-    drawn: list[str] = []
-    with _axes(drawn) as axes:
-        for points, colour in reversed(lines):
-            parts = np.array_split(points, min(len(points), _MOST_POINTS))
-            marker = "o" if len(points) <= 12 else None
-            axes.plot(
-                *np.array([p.mean(axis=0) for p in parts]).T,
-                color=colour,
-                marker=marker,
-                ms=3,
-                lw=1.5,
-            )
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
-        axes.yaxis.set_major_locator(MaxNLocator(5))
-        if "accurac" in name:
-            axes.yaxis.set_major_formatter(PercentFormatter(1))
-        elif name == "learning_rate":
-            axes.yaxis.set_major_formatter("{x:.1e}")
-        axes.grid(axis="y")
-        axes.set_xlabel("step", labelpad=1)
-    return drawn[0]
+    form = {"tickformat": ".0%", "hoverformat": ".1%"} if "accurac" in name else {}
+    layout = {"xaxis": {"title": {"text": "step"}}, "yaxis": {"hoverformat": ".4~g"} | form}
+    # The best is drawn last, and so on top.
+    return {"data": traces[::-1], "layout": layout, "smooths": split == "train"}
 
 
-def margin_histogram(run: Run, colour: str) -> str | None:
+def _short(values: np.ndarray) -> list[float]:
+    return [float(f"{value:.5g}") for value in values]
+
+
+def margin_histogram(run: Run, colour: str) -> Figure | None:
     if not run.after:
         return None
     before, after = (statistics.margins(logps(pairs)) for pairs in (run.before, run.after))
     edges = np.histogram_bin_edges(np.concatenate([before, after]), min(30, 6 + len(after) // 4))
-    drawn: list[str] = []
-    with _axes(drawn, (5.4, 3.0)) as axes:
-        axes.hist(before, edges, color=GREY, alpha=0.5, label="before", histtype="stepfilled")
-        axes.hist(after, edges, color=colour, lw=2, label="after", histtype="step")
-        axes.axvline(0, color="#1c2430", lw=0.8, ls=":")
-        axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
-        axes.set(xlabel="log odds of chosen over rejected", ylabel="pairs")
-        axes.legend()
-    return drawn[0]
+    bars = {"type": "bar", "x": _short((edges[1:] + edges[:-1]) / 2), "opacity": 0.6}
+    bars |= {"hovertemplate": "%{y} pairs near %{x:.2f}"}
+    traces = [
+        bars | {"name": name, "y": np.histogram(x, edges)[0].tolist(), "marker": {"color": shade}}
+        for name, x, shade in (("before", before, GREY), ("after", after, colour))
+    ]
+    layout = _titles("log odds of chosen over rejected", "pairs")
+    return {"data": traces, "layout": layout | {"barmode": "overlay", "showlegend": True}}
 
 
-def heat_map(board: Leaderboard) -> str | None:
-    """Accuracy by beta and learning rate: the best, where several trials share both."""
-    best: dict[tuple[float, float], float] = {}
-    for standing in board.standings:
-        config, accuracy = standing.run.config, standing.accuracy
-        if config and (accuracy or standing.run.status == Status.DIVERGED):
-            point = (config["optim.lr"], config["loss.beta"])
-            best.setdefault(point, accuracy.value if accuracy else np.nan)
-    if len(best) < 2 or np.isnan(list(best.values())).all():
+def heat_map(board: Leaderboard) -> Figure | None:
+    """The ranked metric by beta and learning rate: the best setting, where several share both."""
+    best: dict[tuple[float, float], tuple[float | None, str]] = {}
+    for setting in board.settings:
+        first = setting.standings[0]
+        if first.run.config and (first.rank or setting.status in (Status.DIVERGED, Status.PRUNED)):
+            value = setting.mean if first.rank else None
+            point = (first.run.config["optim.lr"], first.run.config["loss.beta"])
+            best.setdefault(point, (value, board.metric.show(value) or setting.status))
+    known = [value for value, _ in best.values() if value is not None]
+    if len(best) < 2 or not known:
         return None
     rates, betas = (sorted(set(values)) for values in zip(*best, strict=True))
-    low, high = np.nanmin(list(best.values())), np.nanmax(list(best.values()))
-    shades = {"cmap": "Blues", "vmin": low - 0.03, "vmax": high + 0.01}
-    drawn: list[str] = []
-    with _axes(drawn, (5.4, 3.0)) as axes:
-        places: Any = list(best)
-        if max(len(rates), len(betas)) > _MOST_CELLS:
-            axes.scatter(*zip(*places, strict=True), s=620, c=list(best.values()), **shades)
-            axes.set(xscale="log" if rates[0] else "linear", yscale="log" if betas[0] else "linear")
-            axes.margins(0.12)
-        else:
-            cells = [[best.get((rate, beta), np.nan) for rate in rates] for beta in betas]
-            # From centres alone, Matplotlib would give a lone row or column no thickness.
-            edges = (np.arange(len(values) + 1) - 0.5 for values in (rates, betas))
-            axes.pcolormesh(*edges, cells, edgecolors="white", **shades)
-            axes.set_xticks(range(len(rates)), [f"{rate:g}" for rate in rates])
-            axes.set_yticks(range(len(betas)), [f"{beta:g}" for beta in betas])
-            axes.spines[:].set_visible(False)
-            places = [(rates.index(rate), betas.index(beta)) for rate, beta in places]
-        for place, value in zip(places, best.values(), strict=True):
-            is_dark = value - shades["vmin"] > 0.55 * (high - low + 0.04)
-            text = "diverged" if np.isnan(value) else f"{value:.1%}"
-            axes.text(
-                *place, text, ha="center", va="center", size=8, c="w" if is_dark else "#1c2430"
-            )
-        axes.set(xlabel="learning rate", ylabel="λ (loss.beta)")
-    return drawn[0]
+    layout = _titles("learning rate", "λ (loss.beta)")
+    shades = {"colorscale": _BLUES, "reversescale": board.metric.sign < 0, "showscale": False}
+    trace: Figure = {"hovertemplate": "rate %{x}, λ %{y}: %{text}<extra></extra>"}
+    if max(len(rates), len(betas)) > _MOST_CELLS:
+        values, texts = zip(*best.values(), strict=True)
+        marker = shades | {"size": 40, "color": [value or min(known) for value in values]}
+        trace |= dict(zip("xy", zip(*best, strict=True), strict=True))
+        trace |= {"mode": "markers+text", "text": texts, "marker": marker, "cliponaxis": False}
+        kinds = ["log" if values[0] else "linear" for values in (rates, betas)]
+    else:
+        cells = [[best.get((rate, beta), (None, "")) for rate in rates] for beta in betas]
+        trace |= shades | {"type": "heatmap", "texttemplate": "%{text}", "xgap": 2, "ygap": 2}
+        trace |= {"x": [f"{rate:g}" for rate in rates], "y": [f"{beta:g}" for beta in betas]}
+        trace |= {
+            key: [[x[at] for x in row] for row in cells] for at, key in enumerate(("z", "text"))
+        }
+        kinds = ["category"] * 2
+    for axis, kind in zip(("xaxis", "yaxis"), kinds, strict=True):
+        layout[axis] |= {"type": kind, "showgrid": False}
+    return {"data": [trace | {"textfont": {"color": "#1c2430"}}], "layout": layout}
+
+
+def _titles(x: str, y: str) -> dict[str, Any]:
+    return {"xaxis": {"title": {"text": x}}, "yaxis": {"title": {"text": y}}}

@@ -8,7 +8,7 @@ import numpy as np
 from orpo_exp.console import say, warn
 from orpo_exp.reporting import statistics
 from orpo_exp.reporting.findings import of_answers
-from orpo_exp.reporting.ranking import write_rows
+from orpo_exp.reporting.tables import write_rows
 from orpo_exp.reporting.write import REPORT_FILE
 from orpo_exp.storage.paths import write_text
 from orpo_exp.storage.run_folder import RunFolder

@@ -30,6 +30,11 @@ def print_outcome(folder: RunFolder) -> None:
                 say(f"{title}: {before[name]:.3f} before, {after[name]:.3f} after")
         for title, text in of_answers(before, after):
             warn(f"{title.lower()}. {text}")
+    if summary.test:
+        before, after = summary.test["before"], summary.test["after"]
+        name, spec = ("pair_accuracy", ".1%") if "pair_accuracy" in after else ("loss", ".4f")
+        figures = f"{before[name]:{spec}} before, {after[name]:{spec}} after"
+        say(f"Test {name.removeprefix('pair_')} on {summary.split.test} examples: {figures}")
     _print_samples(folder)
     rows = summary.rows
     say(f"\nRows:     {rows.used:,} used, {rows.skipped:,} skipped, {rows.cut:,} cut")

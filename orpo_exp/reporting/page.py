@@ -1,17 +1,21 @@
-"""`report.html`: one page that needs no network and runs no script."""
+"""`report.html`: one page that needs no network."""
 
 from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import jinja2
 
 from orpo_exp.reporting import charts
 from orpo_exp.reporting.findings import findings
-from orpo_exp.reporting.ranking import Leaderboard, swept_value
+from orpo_exp.reporting.ranking import Leaderboard
 from orpo_exp.reporting.runs import Run
+from orpo_exp.reporting.tables import swept_value
+from orpo_exp.reporting.verdict import notes, verdict
 from orpo_exp.storage.summary import Status
 
+_COMPARED = 3  # The settings whose answers stand side by side.
 _CURVES = {
     "eval": {
         "pair_accuracy": "Accuracy",
@@ -41,38 +45,74 @@ _CURVES = {
 }
 
 
-def render(title: str, board: Leaderboard, is_sweep: bool) -> str:
+def render(title: str, board: Leaderboard, kind: str, has_charts: bool) -> str:
+    """`kind` is what the folder holds: a "run", a "sweep", or a "folder" of separate runs."""
     runs = [standing.run for standing in board.standings]
     # A diverged trial's values would flatten every other curve.
     shown = [run for run in runs if run.status != Status.DIVERGED] or runs
-    colours = dict(zip(shown, chain(charts.COLOURS, repeat(charts.GREY)), strict=False))
-    curves = {
-        split: [
-            (t, name, svg)
-            for name, t in names.items()
-            if (svg := charts.curves(colours, split, name))
-        ]
-        for split, names in _CURVES.items()
-    }
-    best = shown[0]
+    palette, colours = chain(charts.COLOURS, repeat(charts.GREY)), dict[Run, str]()
+    for setting, colour in zip(board.settings, palette, strict=False):
+        colours |= {s.run: colour for s in setting.standings if s.run in shown}
+    shown = list(colours)
+    best, figures = shown[0], {}
+    if has_charts:
+        figures = {
+            f"{split}/{name}": charts.curves(shown, split, name)
+            for split, names in _CURVES.items()
+            for name in names
+        }
+        figures["heat_map"] = charts.heat_map(board)
+        figures["histogram"] = charts.margin_histogram(best, colours[best])
+    figures = {name: figure for name, figure in figures.items() if figure}
+    top = [setting.standings[0].run for setting in board.settings if setting.standings[0].rank]
     return fill(
         "page.html",
         title=title,
-        is_sweep=is_sweep,
+        kind=kind,
+        has_charts=has_charts,
+        is_sweep=kind != "run",
         board=board,
+        verdict=verdict(board) if board.winner or kind != "run" else None,
+        notes=notes(board),
         best=best,
-        start=best.folder.evaluations().get(0, {}),
+        start=best.start.metrics,
         colours=colours,
-        curves=curves,
+        titles=_CURVES,
+        figures=figures,
+        traces=[_trace(run, colours[run]) for run in shown],
+        scripts=charts.scripts() if figures else None,
+        links={run: link for run in runs if kind != "run" and (link := _link(run))},
         findings=_by_title(runs),
-        heat_map=charts.heat_map(board),
-        histogram=charts.margin_histogram(best, colours[best]),
+        answers=_side_by_side(top[:_COMPARED] or [best]),
         worst=sorted(
             (line for line in best.after.values() if "prompt" in line),
             key=lambda line: line["logps/chosen"] - line["logps/rejected"],
         ),
         swept_value=swept_value,
     )
+
+
+def _trace(run: Run, colour: str) -> dict[str, Any]:
+    lines = [run.name, *(f"{key}={swept_value(run, key)}" for key in run.swept)]
+    about = {"colour": colour, "is_pruned": run.status == Status.PRUNED}
+    return about | {"name": run.name, "lines": lines}
+
+
+def _link(run: Run) -> str | None:
+    found = (name for name in ("report.html", "summary.json") if (run.folder.path / name).exists())
+    return next((f"./{quote(run.name)}/{name}" for name in found), None)
+
+
+def _side_by_side(runs: list[Run]) -> dict[str, Any]:
+    """For each of the first run's prompts: it, the starting model's answer, and each run's."""
+    runs = [run for run in runs if run.samples]
+    said = [{(x.get("row"), x["prompt"]): x["answer"] for x in run.samples} for run in runs]
+    rows = [
+        (x["prompt"], [x["before"], *(own.get((x.get("row"), x["prompt"])) for own in said)])
+        for run in runs[:1]
+        for x in run.samples
+    ]
+    return {"runs": runs, "rows": rows}
 
 
 def fill(template: str, **values: Any) -> str:

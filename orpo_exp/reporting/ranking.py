@@ -1,31 +1,33 @@
-"""The leaderboard. Losses and rewards scale with beta, so it never looks at them."""
+"""The leaderboard: who is ahead, and by more than chance or not."""
 
-import csv
-import math
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
+from statistics import fmean, stdev
 from typing import Any
-
-import numpy as np
 
 from orpo_exp.reporting import statistics
 from orpo_exp.reporting.findings import chosen_fell, loops
-from orpo_exp.reporting.runs import Run, logps
+from orpo_exp.reporting.metric import ACCURACY, Metric
+from orpo_exp.reporting.runs import SEED, Evidence, PairKey, Run, logps
 from orpo_exp.reporting.statistics import Estimate
-from orpo_exp.storage.paths import replacing
-from orpo_exp.storage.run_folder import open_trial
 from orpo_exp.storage.summary import Status
 
-_LEFT_OUT = ("step", "split", "seconds", "pairs_per_second")
+SCORED = (Status.FINISHED, Status.PRUNED, Status.PAUSED)
+
+
+@dataclass
+class Figures:
+    accuracy: Estimate | None = None
+    margin: float | None = None
+    value: float | None = None  # Of the metric that ranks.
 
 
 @dataclass
 class Standing:
     run: Run
+    figures: Figures = field(default_factory=Figures)
     rank: int | None = None
-    accuracy: Estimate | None = None
-    margin: float | None = None
     tied_with_best: bool = False
+    beats_start: bool | None = None  # None where there is nothing to test.
     chosen_fell: bool = False
 
     @property
@@ -34,143 +36,127 @@ class Standing:
 
 
 @dataclass
+class Setting:
+    """Trials that differ in their seed alone."""
+
+    standings: list[Standing]
+
+    @property
+    def values(self) -> list[float]:
+        found = (s.figures.value for s in self.standings if s.rank or self.status == Status.PRUNED)
+        return [value for value in found if value is not None]
+
+    @property
+    def status(self) -> Status:
+        """That of its trial that did worst."""
+        return self.standings[-1].run.status
+
+    @property
+    def mean(self) -> float | None:
+        return fmean(self.values) if self.values else None
+
+    @property
+    def sd(self) -> float | None:
+        return stdev(self.values) if len(self.values) > 1 else None
+
+
+@dataclass
 class Leaderboard:
     standings: list[Standing]  # Best first, and then those that have no rank.
-    notes: list[str]
+    metric: Metric
+    starts: list[tuple[Run, Figures]]  # Each starting model, by a run that began from it.
+    pairs: int  # How many all ranked runs held out.
+    has_seeds: bool
 
     @property
     def winner(self) -> Run | None:
         return self.standings[0].run if self.standings[0].rank else None
 
     @property
+    def ranked(self) -> list[Standing]:
+        return [standing for standing in self.standings if standing.rank]
+
+    @property
     def keys(self) -> list[str]:
         return list(dict.fromkeys(key for s in self.standings for key in s.run.swept))
 
+    @property
+    def setting_keys(self) -> list[str]:
+        return [key for key in self.keys if key.lstrip("+") != SEED]
 
-def merit(path: Path) -> float:
-    """The ranking as one number, for a search to raise."""
-    run = Run(open_trial(path))
-    if run.status != Status.FINISHED or "pair_accuracy" not in run.held_out:
-        return -1.0
-    return run.held_out["pair_accuracy"] + 1e-6 * math.tanh(run.held_out["log_odds_chosen"] / 10)
+    @property
+    def settings(self) -> list[Setting]:
+        """Best first."""
+        return _settings(self.standings, self.has_seeds)
 
 
-def rank(runs: list[Run]) -> Leaderboard:
+def rank(runs: list[Run], metric: Metric = Metric()) -> Leaderboard:  # noqa: B008
+    has_seeds = any(key.lstrip("+") == SEED for run in runs for key in run.swept)
     standings = [Standing(run, chosen_fell=chosen_fell(run)) for run in runs]
-    ranked = [s for s in standings if s.run.status == Status.FINISHED and s.run.after]
-    shared = [
-        key for s in ranked[:1] for key in s.run.after if all(key in o.run.after for o in ranked)
-    ]
-    if not shared:
-        return Leaderboard(sorted(standings, key=_is_unfinished), [_why_unranked(runs, ranked)])
+    finished = [run for run in runs if run.status == Status.FINISHED and run.after]
+    shared = [k for run in finished[:1] for k in run.after if all(k in o.after for o in finished)]
+    tries = sum(map(_tries, runs))
+    for standing in (s for s in standings if s.run.status in SCORED):
+        run = standing.run
+        standing.figures = _figures(run.end, shared, metric, run in finished)
+        if run.step and len(gains := metric.gains(run.start, run.end)):
+            standing.beats_start = statistics.is_gain(gains, tries)
 
-    hits = {}
-    for standing in ranked:
-        found = logps(standing.run.after, shared)
-        hits[standing.run] = found[:, 0] > found[:, 1]
-        standing.accuracy = statistics.share(hits[standing.run])
-        standing.margin = float(statistics.margins(found).mean())
-    ranked.sort(key=lambda standing: (standing.accuracy, standing.margin), reverse=True)
+    def merit(standing: Standing) -> tuple[float, float]:
+        value, margin = standing.figures.value, standing.figures.margin or 0.0
+        return (-float("inf"), 0.0) if value is None else (metric.sign * value, margin)
+
+    def is_ranked(standing: Standing) -> bool:
+        return standing.run.status == Status.FINISHED and standing.figures.value is not None
+
+    def setting_merit(setting: Setting) -> tuple[Any, ...]:
+        """A setting that some seeds didn't survive comes after those that all did."""
+        merits = [merit(s) for s in setting.standings if is_ranked(s)]
+        return len(merits) == len(setting.standings), *map(fmean, zip(*merits, strict=True))
+
+    def progress(standing: Standing) -> tuple[Any, ...]:
+        run = standing.run
+        share = run.steps / (run.summary.total_steps or 1) * (run.status in SCORED)
+        return run.status == Status.FINISHED, run.status in SCORED, share, merit(standing)
+
+    settings = _settings(sorted(standings, key=merit, reverse=True), has_seeds)
+    settings = [setting for setting in settings if any(map(is_ranked, setting.standings))]
+    settings.sort(key=setting_merit, reverse=True)
+    ranked = [s for setting in settings for s in setting.standings if is_ranked(s)]
     for place, standing in enumerate(ranked, 1):
         standing.rank = place
-        is_apart = statistics.differ(hits[ranked[0].run], hits[standing.run])
-        standing.tied_with_best = not is_apart
-    rest = sorted((standing for standing in standings if not standing.rank), key=_is_unfinished)
-    return Leaderboard(ranked + rest, _notes(ranked, len(shared)))
+        gains = metric.gains(standing.run.end, ranked[0].run.end)
+        standing.tied_with_best = not (statistics.is_gain(gains) or statistics.is_gain(-gains))
+    rest = sorted((s for s in standings if not s.rank), key=progress, reverse=True)
+    firsts = {s.run.summary.model.fingerprint: s.run for s in reversed(ranked) if s.run.step}
+    starts = [(run, _figures(run.start, shared, metric, False)) for run in firsts.values()]
+    return Leaderboard(ranked + rest, metric, starts, len(shared), has_seeds)
 
 
-def _is_unfinished(standing: Standing) -> bool:
-    return standing.run.status != Status.FINISHED
+def _tries(run: Run) -> int:
+    """A run whose step was picked on the held-out pairs had a try at each evaluation."""
+    is_picked = run.config.get("export.step") == "best" or run.config.get("train.patience")
+    return max(1, len(run.folder.evaluations()) - 1) if is_picked else 1
 
 
-def _why_unranked(runs: list[Run], scored: list[Standing]) -> str:
-    if scored:
-        return "Can't rank: the trials share no held-out pair. Give all of them one data.eval_path."
-    if any(run.status == Status.FINISHED for run in runs):
-        return "Can't rank: no pairs are held out. Raise data.eval_fraction, or set data.eval_path."
-    return "Can't rank: no trial has finished."
+def _figures(evidence: Evidence, shared: list[PairKey], metric: Metric, is_strict: bool) -> Figures:
+    """On the `shared` pairs. If it lacks some, on its own, unless `is_strict`."""
+    has_all = is_strict or (shared and all(key in evidence.pairs for key in shared))
+    keys, figures = shared if has_all else list(evidence.pairs), Figures()
+    if keys:
+        found = logps(evidence.pairs, keys)
+        figures.accuracy = statistics.share(found[:, 0] > found[:, 1])
+        figures.margin = float(statistics.margins(found).mean())
+    if metric.is_of_pairs and (keys or evidence.pairs):
+        values = metric.values(evidence)
+        figures.value = fmean(values[key] for key in keys) if keys else None
+    elif metric.name != ACCURACY and metric.merit(evidence.metrics):
+        figures.value = evidence.metrics[metric.name]
+    return figures
 
 
-def _notes(ranked: list[Standing], pairs: int) -> list[str]:
-    best = ranked[0].run.name
-    notes = [f"Ranked by accuracy on {pairs} held-out pairs, and then by the log-odds margin."]
-    if any(len(standing.run.after) != pairs for standing in ranked):
-        notes.append("The trials held out different rows, so only those that all have are counted.")
-    if tied := [standing.run.name for standing in ranked[1:] if standing.tied_with_best]:
-        notes.append(
-            f"{best} can't be told apart from {', '.join(tied)} on paired scores. "
-            "More held-out pairs could separate them."
-        )
-    elif len(ranked) > 1:
-        notes.append(f"{best} is ahead of every other trial by more than chance, on paired scores.")
-    if fallen := [standing.run.name for standing in ranked if standing.chosen_fell]:
-        notes.append(
-            f"In {', '.join(fallen)}, chosen answers became clearly less likely than at step 0. "
-            "Read the sample answers before you trust the accuracy."
-        )
-    if looping := [standing.run.name for standing in ranked if standing.looping]:
-        notes.append(f"In {', '.join(looping)}, sample answers loop, which accuracy doesn't show.")
-    return notes
-
-
-def write_csv(board: Leaderboard, file: Path) -> None:
-    rows = [
-        as_row(standing, {key.lstrip("+"): swept_value(standing.run, key) for key in board.keys})
-        for standing in board.standings
-    ]
-    write_rows(rows, file)
-
-
-def write_rows(rows: list[dict[str, Any]], file: Path) -> None:
-    with replacing(file) as stream:
-        writer = csv.DictWriter(stream, list({key: None for row in rows for key in row}))
-        writer.writeheader()
-        writer.writerows({key: _inert(value) for key, value in row.items()} for row in rows)
-
-
-def as_row(standing: Standing, swept: dict[str, Any]) -> dict[str, Any]:
-    run, accuracy = standing.run, standing.accuracy or (None, None, None)
-    row: dict[str, Any] = {"trial": run.name, "status": str(run.status)}
-    row |= swept | {"rank": standing.rank}
-    row |= zip(("pair_accuracy", "pair_accuracy_low", "pair_accuracy_high"), accuracy, strict=True)
-    row |= {"log_odds_chosen": standing.margin, "tied_with_best": standing.tied_with_best}
-    row |= {"chosen_fell": standing.chosen_fell, "looping": standing.looping}
-    metrics = run.held_out if run.status == Status.FINISHED else {}
-    row |= {name: n for name, n in metrics.items() if name not in (*row, *_LEFT_OUT)}
-    return row | {"error": run.summary.error}
-
-
-def swept_value(run: Run, key: str) -> str:
-    """Without the quotes that Hydra needed."""
-    value = run.config.get(key.lstrip("+"))
-    typed = run.swept.get(key, "" if value is None else str(value))
-    return value if isinstance(value, str) else typed.removeprefix("'").removesuffix("'")
-
-
-def _inert(value: Any) -> Any:
-    """A spreadsheet would run text that begins as a formula does."""
-    if not isinstance(value, str) or not value.lstrip().startswith(("=", "+", "-", "@")):
-        return value
-    try:
-        return value if np.isfinite(float(value)) else f"'{value}"
-    except ValueError:
-        return f"'{value}"
-
-
-def as_text(board: Leaderboard) -> str:
-    table = [["", "trial", *board.keys, "accuracy (95% interval)", "margin", "status"]]
-    for standing in board.standings:
-        run, scores = standing.run, ["", ""]
-        if standing.accuracy is not None:
-            scores = [
-                "{:.1%} ({:.1%} to {:.1%})".format(*standing.accuracy),
-                f"{standing.margin:.3f}",
-            ]
-        status = (
-            run.status + ", chosen fell" * standing.chosen_fell + ", looping" * standing.looping
-        )
-        values = [swept_value(run, key) for key in board.keys]
-        table.append([str(standing.rank or "-"), run.name, *values, *scores, status])
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
-    return "\n".join([*lines, "", *board.notes])
+def _settings(standings: list[Standing], has_seeds: bool) -> list[Setting]:
+    groups: dict[Any, list[Standing]] = {}
+    for standing in standings:
+        groups.setdefault(standing.run.setting if has_seeds else standing.run, []).append(standing)
+    return [Setting(group) for group in groups.values()]

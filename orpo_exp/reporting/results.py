@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from orpo_exp.errors import OrpoError
-from orpo_exp.reporting import ranking
+from orpo_exp.reporting import ranking, tables
+from orpo_exp.reporting.metric import ACCURACY, Metric
 from orpo_exp.reporting.runs import Run, sweep_runs
 from orpo_exp.storage.paths import as_path
 from orpo_exp.storage.run_folder import SAMPLES_FILE, SWEEP_FILE, RunFolder, read_versioned
@@ -47,8 +48,8 @@ class Results:
         """A row for each trial, best first, as in `leaderboard.csv`."""
         import pandas
 
-        board = ranking.rank(_runs(self.run_dir))
-        rows = [ranking.as_row(s, _swept(s.run, board.keys)) for s in board.standings]
+        board = ranking.rank(_runs(self.run_dir), Metric(self.summary.get("rank_by", ACCURACY)))
+        rows = [tables.as_row(s, _swept(s.run, board.keys)) for s in board.standings]
         return pandas.DataFrame(rows)
 
     def _table(self, lines_of: Any) -> "pandas.DataFrame":
@@ -71,8 +72,10 @@ def load_run(path: str | os.PathLike[str]) -> Results:
     """Open the folder of a run, of an evaluation or of a sweep, finished or not."""
     folder = RunFolder(as_path(os.fspath(path)))
     if folder.holds_sweep:
-        winner = ranking.rank(sweep_runs(folder.path)).winner
         record = read_versioned(folder.path / SWEEP_FILE)
+        winner = ranking.rank(
+            sweep_runs(folder.path), Metric(record.get("rank_by", ACCURACY))
+        ).winner
         return Results(folder.path, _export_of(winner.folder) if winner else None, record)
     if folder.summary.task is None:
         raise OrpoError(f"{folder.path} holds no run and no sweep. Name a job's run_dir.")
@@ -80,7 +83,7 @@ def load_run(path: str | os.PathLike[str]) -> Results:
 
 
 def _export_of(folder: RunFolder) -> Path | None:
-    return folder.export if folder.summary.export else None
+    return folder.export if folder.summary.export and not folder.summary.weights_removed else None
 
 
 def _runs(path: Path) -> list[Run]:
@@ -95,6 +98,6 @@ def _lone_evaluation(run: Run) -> list[dict[str, Any]]:
 def _swept(run: Run, keys: list[str]) -> dict[str, Any]:
     """Numbers stay numbers. A preset's name, or a value that was refused, is as it was typed."""
     return {
-        key.lstrip("+"): run.config.get(key.lstrip("+"), ranking.swept_value(run, key))
+        key.lstrip("+"): run.config.get(key.lstrip("+"), tables.swept_value(run, key))
         for key in keys
     }

@@ -3,14 +3,17 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from orpo_exp.config.settings import flatten
+from orpo_exp.console import notice
+from orpo_exp.storage.paths import read_json
 from orpo_exp.storage.run_folder import (
     SAMPLES_FILE,
     SWEEP_FILE,
+    TEST_FILE,
     RunFolder,
     first_and_last,
     open_trial,
@@ -21,6 +24,18 @@ from orpo_exp.storage.summary import Status, Summary
 
 PairKey = tuple[str, str, int]  # The data's fingerprint, the file and the row.
 Pairs = dict[PairKey, dict[str, Any]]
+
+
+SEED = "train.seed"
+_NO_SETTING = ("run_dir", "tracker.", "distributed.", "plan.")
+
+
+class Evidence(NamedTuple):
+    """All that one evaluation of one model found."""
+
+    metrics: dict[str, Any]
+    pairs: Pairs
+    answers: list[dict[str, Any]]
 
 
 @dataclass(eq=False)
@@ -36,6 +51,16 @@ class Run:
     @property
     def label(self) -> str:
         return " ".join(f"{key}={value}" for key, value in self.swept.items()) or self.name
+
+    @property
+    def setting(self) -> tuple[tuple[str, str], ...]:
+        """What was swept, but for the seed, which only repeats it."""
+        return tuple(sorted((k, v) for k, v in self.swept.items() if k.lstrip("+") != SEED))
+
+    @property
+    def steps(self) -> int:
+        """How many it has trained."""
+        return max((line["step"] for line in self.folder.metrics), default=0)
 
     @property
     def summary(self) -> Summary:
@@ -76,6 +101,29 @@ class Run:
         return self.pairs(self.scores_file)
 
     @cached_property
+    def start(self) -> Evidence:
+        return Evidence(self.folder.evaluations().get(0, {}), self.before, self._answers(0))
+
+    @cached_property
+    def end(self) -> Evidence:
+        return Evidence(self.held_out, self.after, self._answers(self.step))
+
+    @cached_property
+    def test(self) -> tuple[Evidence, Evidence] | None:
+        """The starting model and the exported one, on the test set."""
+        if not (metrics := self.summary.test) or not (self.folder.path / TEST_FILE).exists():
+            return None
+        lines = read_json(self.folder.path / TEST_FILE)
+        before, after = (
+            Evidence(metrics[when], self._keyed(lines[when]["scores"]), lines[when]["answers"])
+            for when in ("before", "after")
+        )
+        return before, after
+
+    def _answers(self, step: int | None) -> list[dict[str, Any]]:
+        return [line for line in self.folder.read_lines(SAMPLES_FILE) if line["step"] == step]
+
+    @cached_property
     def samples(self) -> list[dict[str, Any]]:
         """Each prompt, with its answer before and after."""
         lines = first_and_last(self.folder.read_lines(SAMPLES_FILE), self.step)
@@ -88,9 +136,12 @@ class Run:
         return np.array(points, float).reshape(-1, 2)
 
     def pairs(self, name: str) -> Pairs:
+        return self._keyed(self.folder.read_lines(name))
+
+    def _keyed(self, lines: list[dict[str, Any]]) -> Pairs:
         return {
             (self.summary.held_out, line.get("file", ""), line["row"]): line
-            for line in self.folder.read_lines(name)
+            for line in lines
             if line["logps/chosen"] is not None and line["logps/rejected"] is not None
         }
 
@@ -98,6 +149,29 @@ class Run:
 def sweep_runs(path: Path) -> list[Run]:
     trials = read_versioned(path / SWEEP_FILE)["trials"]
     return [Run(open_trial(path / t["name"]), t["swept"], t.get("command")) for t in trials]
+
+
+def runs_inside(path: Path) -> list[Run]:
+    """Separate runs in one folder. Each is labelled by the keys in which they differ."""
+    runs = []
+    for inner in sorted(path.iterdir(), key=str) if path.is_dir() else ():
+        if not inner.is_dir():
+            continue
+        if (inner / SWEEP_FILE).exists():
+            notice(f"{inner.name} is a sweep, and is left out. It has a report of its own.")
+        elif (inner / "summary.json").exists():
+            folder = open_trial(inner)
+            if folder.summary.task in ("train", "eval"):
+                runs.append(Run(folder))
+            else:
+                notice(f"{inner.name} holds no run of task=train or eval, and is left out.")
+    configs = [run.config for run in runs if run.config]
+    for key in {key: None for config in configs for key in config}:
+        # A key that a run lacks is newer than it, or belongs to another loss.
+        values = {str(config[key]) for config in configs if key in config}
+        for run in runs if len(values) > 1 and not key.startswith(_NO_SETTING) else ():
+            run.swept |= {key: str(run.config[key])} if key in run.config else {}
+    return runs
 
 
 def logps(pairs: Pairs, keys: list[PairKey] | None = None) -> np.ndarray:

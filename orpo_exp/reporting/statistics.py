@@ -59,10 +59,29 @@ def mean(values: np.ndarray) -> Estimate:
     return Estimate(value, float(value + low * error), float(value + high * error))
 
 
-def differ(hits: np.ndarray, others: np.ndarray) -> bool:
-    """McNemar's exact test: only the pairs that one gets right and the other wrong can tell."""
-    wins, telling = int((hits & ~others).sum()), int((hits != others).sum())
-    return telling > 0 and bool(_stats().binomtest(wins, telling).pvalue < LEVEL)
+def chance_of_gain(gains: np.ndarray) -> float:
+    """The one-sided p-value of paired differences, by Student's test.
+
+    Where all changes have one size, as with hits and misses, only their signs can tell. That is
+    McNemar's exact test.
+    """
+    changed = gains[gains != 0]
+    if not len(changed):
+        return 1.0
+    if np.allclose(np.abs(changed), abs(changed[0]), rtol=1e-6, atol=0):
+        wins = int((changed > 0).sum())
+        return float(_stats().binomtest(wins, len(changed), alternative="greater").pvalue)
+    return float(_stats().ttest_1samp(gains, 0, alternative="greater").pvalue)
+
+
+def is_gain(gains: np.ndarray, tries: int = 1) -> bool:
+    """At the two-sided level, shared between `tries` that could each have been the lucky one."""
+    return chance_of_gain(gains) < LEVEL / 2 / tries
+
+
+def differ(values: np.ndarray, others: np.ndarray) -> bool:
+    gains = values.astype(float) - others
+    return is_gain(gains) or is_gain(-gains)
 
 
 def _stats() -> Any:

@@ -2,56 +2,91 @@
 
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from orpo_exp.config.settings import TrackerSettings
 from orpo_exp.console import say
-from orpo_exp.reporting import ranking
-from orpo_exp.reporting.ranking import Leaderboard
+from orpo_exp.reporting import tables
+from orpo_exp.reporting.metric import ACCURACY, Metric
+from orpo_exp.reporting.page import render
+from orpo_exp.reporting.ranking import Leaderboard, rank
 from orpo_exp.reporting.runs import Run, sweep_runs
 from orpo_exp.reporting.trackers import Listed, wandb
+from orpo_exp.reporting.verdict import notes, verdict
 from orpo_exp.storage.ownership import Written
 from orpo_exp.storage.paths import read_json, write_json, write_text
-from orpo_exp.storage.run_folder import RunFolder
+from orpo_exp.storage.run_folder import SWEEP_FILE, RunFolder, read_versioned
+from orpo_exp.storage.summary import Status
 
 REPORT_FILE = "report.html"
 _PUBLISHED_FILE = "published_report.json"  # So that saving again replaces it.
 
 
-def write_run_report(folder: RunFolder) -> Leaderboard:
-    return _write_page(folder.written, [Run(folder)], is_sweep=False)
+def write_run_report(
+    folder: RunFolder, rank_by: str | None = None, has_charts: bool = True
+) -> Leaderboard:
+    board = rank([Run(folder)], Metric(rank_by or ACCURACY))
+    _write_page(folder.written, board, "run", has_charts)
+    return board
 
 
-def write_sweep_report(path: Path) -> Leaderboard:
-    written = Written(path, "sweep")
-    board = _write_page(written, sweep_runs(path), is_sweep=True)
-    written.write("leaderboard.csv", partial(ranking.write_csv, board))
-    say(f"\n{ranking.as_text(board)}")
+def sweep_board(path: Path, rank_by: str | None = None) -> Leaderboard:
+    metric = Metric(rank_by or read_versioned(path / SWEEP_FILE).get("rank_by", ACCURACY))
+    return rank(sweep_runs(path), metric)
+
+
+def write_sweep_report(path: Path, rank_by: str | None = None) -> Leaderboard:
+    return _compare(Written(path, "sweep"), sweep_board(path, rank_by), "sweep")
+
+
+def write_runs_report(path: Path, runs: list[Run], rank_by: str | None) -> Leaderboard:
+    written = Written(path, None)
+    written.refuse_others("sweep")
+    return _compare(written, rank(runs, Metric(rank_by or ACCURACY)), "folder")
+
+
+def _compare(written: Written, board: Leaderboard, kind: str) -> Leaderboard:
+    _write_page(written, board, kind)
+    written.write("leaderboard.csv", partial(tables.write_rows, tables.trial_rows(board)))
+    if board.has_seeds:
+        written.write("settings.csv", partial(tables.write_rows, tables.setting_rows(board)))
+    found = verdict(board)
+    for part in ([found.headline, *found.reasons], [tables.as_text(board)], notes(board)):
+        if part:
+            say("\n" + "\n".join(part))
     if winner := board.winner:
         again = f" To reproduce it:\n  {winner.command}" if winner.command else ""
-        say(f"\nThe winner is in {winner.folder.path}.{again}")
-    say(f"\nReport: {path / REPORT_FILE}")
+        gone = ", but its weights were removed when it wasn't" * winner.summary.weights_removed
+        say(f"\nThe winner is in {winner.folder.path}{gone}.{again}")
+    say(f"\nReport: {written.folder / REPORT_FILE}")
     return board
 
 
-def _write_page(written: Written, runs: list[Run], is_sweep: bool) -> Leaderboard:
-    from orpo_exp.reporting.page import render  # Matplotlib shouldn't delay a run's first step.
-
-    board = ranking.rank(runs)
-    written.write(
-        REPORT_FILE, partial(write_text, text=render(written.folder.name, board, is_sweep))
-    )
-    return board
+def _write_page(written: Written, board: Leaderboard, kind: str, has_charts: bool = True) -> None:
+    text = render(written.folder.name, board, kind, has_charts)
+    written.write(REPORT_FILE, partial(write_text, text=text))
 
 
 def publish(settings: TrackerSettings, board: Leaderboard, path: Path) -> None:
     """Save a W&B Report on the runs that were logged there."""
     runs = [
-        Listed(run.summary.id, run.config["tracker.entity"], run.config["tracker.project"])
+        Listed(
+            run.summary.id,
+            run.config["tracker.entity"],
+            run.config["tracker.project"],
+            run.status == Status.PRUNED,
+        )
         for run in (standing.run for standing in board.standings)
         if run.config.get("tracker.kind") == settings.kind == "wandb"
     ]
     file = path / _PUBLISHED_FILE
-    about = {"title": path.name, "notes": board.notes, "keys": board.keys}
+    about: dict[str, Any] = {
+        "title": path.name,
+        "verdict": str(verdict(board)),
+        "notes": notes(board),
+    }
+    about |= {"keys": board.setting_keys, "has_seeds": board.has_seeds}
+    about |= {"metric": board.metric.name, "lowest_first": board.metric.sign < 0}
     earlier = read_json(file) if file.exists() else {}
     if runs and (published := wandb.publish(settings, runs, about, earlier)):
         write_json(file, published)

@@ -33,7 +33,7 @@ OUTPUTS = {
         ),
         *("round_*/pairs.jsonl", "round_*/answers.jsonl", "round_*/comparison.jsonl"),
     ),
-    "sweep": ("report.html", "leaderboard.csv"),
+    "sweep": ("report.html", "leaderboard.csv", "settings.csv"),
 }
 _STATE = (
     *("summary.json", "metrics.jsonl", "samples.jsonl", "sweep.json", "published_report.json"),
@@ -142,6 +142,16 @@ class Written:
         self.files = {name: mark for name, mark in self.files.items() if name not in old}
         self._record({name: _fingerprint(self.folder / name) for name in new})
 
+    def remove_export(self) -> None:
+        names = [name for name in self.files if name.startswith("export/")]
+        for name in sorted(names, key=lambda name: name != "export/config.json"):
+            if self.may_replace(name):
+                (self.folder / name).unlink(missing_ok=True)
+                del self.files[name]
+            else:
+                warn(f"{self.folder / name} {self._whose(name)}, so it is kept.")
+        self._record({})
+
     def _record(self, changes: dict[str, str]) -> None:
         self.files |= changes
         paths.write_json(self.folder / RECORD_FILE, self.files)
@@ -166,6 +176,7 @@ class Written:
             ):
                 continue
             names += [name] * _matches(file.name, _EXPORTED + _EXPORTED_TOKENIZER)
+        names = [name for name in names if name != "settings.csv"]  # That is newer than it.
         return {name: _fingerprint(self.folder / name) for name in names}
 
     def _whose(self, name: str) -> str:

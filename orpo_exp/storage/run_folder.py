@@ -29,6 +29,7 @@ from orpo_exp.storage.paths import (
     make_folder,
     read_json,
     read_jsonl,
+    remove_folder,
     to_json,
     write_json,
     write_jsonl,
@@ -39,6 +40,7 @@ from orpo_exp.storage.summary import FORMAT_VERSION, Status, Summary
 SWEEP_FILE = "sweep.json"
 SAMPLES_FILE = "samples.jsonl"
 REFERENCE_FILE = "reference.safetensors"
+TEST_FILE = "evaluations/test.json"
 _LIBRARIES = (
     "orpo-exp jax jaxlib flax optax orbax-checkpoint transformers tokenizers datasets wandb"
 )
@@ -166,7 +168,11 @@ class RunFolder:
         return yaml.safe_load((self.path / name).read_text(encoding="utf-8"))
 
     def write_value(self, name: str, value: Any) -> None:
-        self.write(name, lambda file: write_json(file, value))
+        def write(file: Path) -> None:
+            make_folder(file.parent)
+            write_json(file, value)
+
+        self.write(name, write)
 
     def write_lines(self, name: str, lines: Iterable[Any]) -> None:
         def write(file: Path) -> None:
@@ -209,8 +215,11 @@ class RunFolder:
                 os.fsync(stream.fileno())
 
     def rewind(self, step: int) -> None:
-        """Forget the steps after `step`, which are about to run again."""
-        self.metrics = [line for line in self.metrics if line["step"] <= step]
+        """Forget the steps after `step`, which are about to run again, and any evaluation that
+        only a pause called for. What is left is what an unbroken run would have."""
+        for paused_at in [line["step"] for line in self.metrics if "rung" in line]:
+            self.write(scores_file(paused_at), lambda file: file.unlink(missing_ok=True))
+        self.metrics = [x for x in self.metrics if x["step"] <= step and "rung" not in x]
         logged = sum(line["split"] == "train" for line in self.metrics)
         if logged < step:
             warn(f"{self.metrics_file} lacks {step - logged} of the first {step} steps' metrics.")
@@ -219,6 +228,20 @@ class RunFolder:
         stop = self.summary.stopped_early
         ended = {"stopped_early": None} if stop and stop.step != step else {}
         self.update_summary(step=step, **ended)
+
+    def remove_weights(self) -> None:
+        """Metrics, scores and answers stay. It has no barrier, and a killed one can be repeated."""
+        self._change_summary({"weights_removed": True})
+        self._write_summary(self.path / "summary.json")
+        for step in self.checkpoints.iterdir() if self.checkpoints.is_dir() else ():
+            if step.name.isdecimal():
+                (step / "commit_success.txt").unlink(missing_ok=True)
+                remove_folder(step)
+        self.written.remove_export()
+        remove_folder(self.base)
+        for emptied in (self.checkpoints, self.export / "adapter", self.export):
+            if emptied.is_dir() and not emptied.is_symlink() and not any(emptied.iterdir()):
+                remove_folder(emptied)
 
     def evaluations(self) -> dict[int, dict[str, Any]]:
         return {line["step"]: line for line in self.metrics if line["split"] == "eval"}

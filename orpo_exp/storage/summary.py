@@ -12,6 +12,8 @@ class Status(StrEnum):
     PENDING = "pending"  # A trial that has not started. It is never written.
     RUNNING = "running"
     INTERRUPTED = "interrupted"
+    PAUSED = "paused"  # At a rung of a sweep's halving, until the others get there.
+    PRUNED = "pruned"
     FINISHED = "finished"
     DIVERGED = "diverged"
     FAILED = "failed"
@@ -48,6 +50,7 @@ class DataCheck(Record):
 class Split(Record):
     train: int = 0
     eval: int = 0
+    test: int = 0
     prompts_in_both: int = 0
     sources: dict[str, dict[str, int]] = {}  # Of a mixture: `train`, `eval`, and `drawn` an epoch.
 
@@ -100,7 +103,10 @@ class Summary(Record):
     tokenisation: int = 1  # Rises when a release corrects how rows become tokens.
     earlier_stages: list[dict[str, Any]] = []
     eval: dict[str, Any] = {}  # The last evaluation's metrics.
+    rungs: dict[str, dict[str, Any]] = {}  # The same at each rung, by its share of the steps.
+    test: dict[str, Any] | None = None  # The test set's `step`, and metrics `before` and `after`.
     export: Exported | None = None
+    weights_removed: bool = False  # By a sweep that keeps only its best.
     plan: dict[str, Any] = {}
     bench: dict[str, Any] = {}
     answers: dict[str, Any] = {}  # How they stop, loop and score.

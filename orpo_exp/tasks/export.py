@@ -29,6 +29,11 @@ from orpo_exp.types import Params
 def run(job: Job, folder: RunFolder) -> None:
     if not folder.summary.is_training_run:
         raise OrpoError(f"{folder.path} holds no training run. Set run_dir to the run to export.")
+    if folder.summary.weights_removed:
+        raise OrpoError(
+            f"hydra.sweeper.keep=best removed the weights of {folder.path}. Its command in the "
+            "sweep's sweep.json trains them again."
+        )
     with Checkpoints(folder.checkpoints, job.shared.programs) as checkpoints:
         step = export_run(folder, checkpoints, job.config, job.shared.programs)
     say(f"Exported step {step} to {folder.export}")

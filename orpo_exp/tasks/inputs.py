@@ -18,21 +18,25 @@ from orpo_exp.data.check import (
 )
 from orpo_exp.data.mixture import load_sources
 from orpo_exp.data.sources import find_source, find_sources
-from orpo_exp.data.stream import Subset, split, whole
+from orpo_exp.data.stream import Subset, hold_back, split, whole
 from orpo_exp.data.template import read_template
 from orpo_exp.data.tokenize import Encoder, SeparateEncoder
 from orpo_exp.errors import OrpoError
+from orpo_exp.evaluation.examiner import Examiner
+from orpo_exp.evaluation.judges import Judge
 from orpo_exp.evaluation.labels import Labels, find_labels
 from orpo_exp.hf.continuing import continuing
 from orpo_exp.hf.folder import ModelFolder, find_model
 from orpo_exp.hf.weights import with_resolved_head
 from orpo_exp.losses import LossConfig
 from orpo_exp.parallel import hosts
+from orpo_exp.storage.memo import Memo
 from orpo_exp.storage.paths import digest_values
 from orpo_exp.storage.run_folder import RunFolder
 from orpo_exp.tasks.job import Job, Shared
 from orpo_exp.tasks.shape import pick_max_length
 from orpo_exp.tasks.templates import make_chat, warn_of_unknown_tokens, with_template_tokens
+from orpo_exp.training.layout import Layout
 from orpo_exp.training.resume import CONTENTS
 
 
@@ -46,20 +50,22 @@ class Inputs:
     eval_corpus: Corpus | None
     train: Subset
     held_out: Subset
+    test: Subset
     retained: Subset | None
 
     def check(self, shared: Shared, with_split: bool = True) -> dict[str, Any]:
         """Print the data check, and return it by its fields of the summary."""
-        data = check_corpus(self.corpus)
+        key = digest_values([self.config.data, self.contents(), with_split])
+        if key in shared.checks:
+            say(f"Data: {self.corpus.name}, as checked above.")
+            return shared.checks[key]
+        data, weights = check_corpus(self.corpus), self.config.data.weights
         checks: dict[str, Any] = {"rows": data.rows, "data": data}
         if self.eval_corpus is not None:
             checks["eval_data"] = check_corpus(self.eval_corpus)
         if with_split:
-            checks["split"] = check_split(self.train, self.held_out, self.config.data.weights)
-        if checks in shared.shown_checks:
-            say(f"Data: {self.corpus.name}, as checked above.")
-            return checks
-        shared.shown_checks.append(checks)
+            checks["split"] = check_split(self.train, self.held_out, self.test, weights)
+        shared.checks[key] = checks
         print_corpus_check(self.corpus.name, data)
         if self.eval_corpus is not None:
             print_corpus_check(f"{self.eval_corpus.name} (held out)", checks["eval_data"])
@@ -70,6 +76,12 @@ class Inputs:
     def labels(self, subset: Subset) -> Labels | None:
         window, has_encoder = self.config.data.max_length or 0, self.model.spec.encoder is not None
         return find_labels(subset, self.corpus, window, has_encoder)
+
+    def examiner(
+        self, subset: Subset, layout: Layout, judge: Judge | None, reference: np.ndarray | None
+    ) -> Examiner:
+        about = (self.chat, self.corpus.facts, self.labels(subset))
+        return Examiner(self.config, subset, *about, reference, layout, self.retained, judge)
 
     def scored_lengths(self, labels: Labels | None) -> list[np.ndarray]:
         """Of what an evaluation scores besides its pairs."""
@@ -86,6 +98,15 @@ class Inputs:
             "data.chat_template": digest_values([chat.choice == "none", chat.template]),
             "tokens": digest_values(subset.index["example_hash"].tolist() for subset in subsets),
         }
+
+    def start_memo(self, memo: Memo) -> Memo:
+        """For all trials that start from these weights, and compute in the same way."""
+        model, train = self.config.model, self.config.train
+        # New LoRA factors change nothing at step 0, whatever their rank and seed.
+        lora = model.lora if self.model.continued else model.lora.rank and model.lora.frozen_dtype
+        how = (train.layout, train.attention, train.microbatch_tokens, self.config.mesh)
+        start = (self.model.fingerprint, self.model.template_tokens, model.dtype, lora)
+        return memo.of(*start, *how, self.config.loss.nll_scope)
 
     def require_same_on_hosts(self) -> None:
         contents = {CONTENTS[key]: value for key, value in self.contents().items()}
@@ -122,6 +143,7 @@ def load_inputs(job: Job, with_eval: bool = True) -> Inputs:
         train, held_out = split(corpus, data.eval_fraction)
     else:
         train, held_out = whole(corpus), whole(eval_corpus)
+    train, test = hold_back(train, held_out, data.test_fraction)
 
     model = with_resolved_head(model) if has_weights else model
     if corpus.facts.used_template:
@@ -134,7 +156,7 @@ def load_inputs(job: Job, with_eval: bool = True) -> Inputs:
     config = replace(
         config, data=replace(data, max_length=max_length), model=replace(config.model, lora=lora)
     )
-    return Inputs(config, model, chat, added, corpus, eval_corpus, train, held_out, retained)
+    return Inputs(config, model, chat, added, corpus, eval_corpus, train, held_out, test, retained)
 
 
 def load_retained(data: DataSettings, encoder: Encoder) -> Subset | None:

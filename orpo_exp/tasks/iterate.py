@@ -86,6 +86,11 @@ def _check(config: Config, folder: RunFolder) -> None:
             "task=iterate trains on all of a round's pairs, and compares afterwards. "
             "Leave out train.patience and export.step."
         )
+    if config.data.test_fraction:
+        raise OrpoError(
+            "task=iterate makes no choice on its held-out prompts, so they are its test set. "
+            "Leave out data.test_fraction."
+        )
     if (done := len(folder.summary.rounds)) > config.iterate.rounds:
         raise OrpoError(
             f"{folder.path} already has {done} rounds. Set iterate.rounds to {done} or more. "

@@ -8,6 +8,7 @@ from typing import Any
 from orpo_exp.config.settings import Config
 from orpo_exp.parallel.programs import Programs
 from orpo_exp.reporting.trackers import Trial
+from orpo_exp.storage.memo import NO_MEMO, Memo
 
 
 @dataclass
@@ -15,7 +16,7 @@ class Shared:
     """What a sweep's trials share. A job that runs alone has its own."""
 
     programs: Programs = field(default_factory=Programs)
-    shown_checks: list[Any] = field(default_factory=list)  # Each data check is printed once.
+    checks: dict[str, dict[str, Any]] = field(default_factory=dict)  # Each is made once.
 
 
 @dataclass(frozen=True)
@@ -26,3 +27,7 @@ class Job:
     data: Any = None  # Rows from Python, which stand in for `data.path`.
     eval_data: Any = None
     shared: Shared = field(default_factory=Shared)
+    memo: Memo = NO_MEMO
+    rung: str | None = None  # The share of its steps at which a trial pauses, such as "1/9".
+    is_tested: bool = True  # Whether it may see the test set. Of a sweep, only the winner does.
+    rank_by: str | None = None  # For a report.

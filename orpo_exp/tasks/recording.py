@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from orpo_exp.config.settings import Config
+from orpo_exp.config.settings import Config, TrackerSettings
 from orpo_exp.console import notice, say
 from orpo_exp.data.template import model_template
 from orpo_exp.errors import Diverged, Interrupted, Outage, explain, first_line
@@ -15,7 +15,7 @@ from orpo_exp.hf.export import save_base
 from orpo_exp.hf.model_card import earlier_stages
 from orpo_exp.hf.tokenizer_files import copy_tokenizer
 from orpo_exp.parallel import hosts
-from orpo_exp.reporting.trackers import RunInfo, Tracker, start_tracker
+from orpo_exp.reporting.trackers import RunInfo, Tracker, Trial, start_tracker
 from orpo_exp.reporting.write import write_run_report
 from orpo_exp.storage.paths import local_folder
 from orpo_exp.storage.run_folder import RunFolder
@@ -42,7 +42,10 @@ def open_run(job: Job, folder: RunFolder, inputs: Inputs, total_steps: int, **fi
     if folder.summary.is_training_run:
         if folder.summary.stopped_early and total_steps != folder.summary.total_steps:
             fields["stopped_early"] = None
-        folder.update_summary(error=None, **fields)
+        outdated = {"test": None} if folder.summary.test else {}
+        if folder.summary.weights_removed:  # So it starts again.
+            fields |= {"weights_removed": False, "export": None}
+        folder.update_summary(error=None, **fields, **outdated)
     else:
         asked = None if job.trial else os.environ.get("WANDB_RUN_ID")  # Trials must not share one.
         run_id = hosts.on_main("run named", lambda: asked or secrets.token_hex(6))
@@ -77,7 +80,8 @@ def recorded(job: Job, config: Config, folder: RunFolder) -> Iterator[Tracker]:
         if hosts.is_main():
             tracker = start_tracker(config.tracker, run_info(job, config, folder))
         yield tracker
-        _record_ending(folder, Status.FINISHED)
+        if folder.summary.status != Status.PAUSED:
+            _record_ending(folder, Status.FINISHED)
     except (Interrupted, KeyboardInterrupt) as stop:
         with suppress(Outage):
             _record_ending(folder, Status.INTERRUPTED)
@@ -93,6 +97,13 @@ def recorded(job: Job, config: Config, folder: RunFolder) -> Iterator[Tracker]:
         raise
     finally:
         tracker.finish(folder.summary.as_dict())
+
+
+def prune(folder: RunFolder, settings: TrackerSettings, trial: Trial) -> None:
+    """Ends a paused trial, in its folder and in its tracker. Process 0 does it alone."""
+    run = RunInfo(folder.summary.id, local_folder(folder.path), folder.read_config(), trial)
+    start_tracker(settings, run).finish(folder.summary.as_dict() | {"status": str(Status.PRUNED)})
+    folder.record_ending(status=Status.PRUNED)
 
 
 def _record_ending(folder: RunFolder, status: Status, **fields: Any) -> None:

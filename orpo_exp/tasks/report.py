@@ -1,21 +1,29 @@
-"""`task=report`: reviews the run or the sweep in a folder."""
+"""`task=report`: reviews a run or a sweep, or compares the runs in a folder."""
 
 from orpo_exp.console import say
 from orpo_exp.errors import OrpoError
 from orpo_exp.parallel import hosts
-from orpo_exp.reporting.write import REPORT_FILE, publish, write_run_report, write_sweep_report
+from orpo_exp.reporting import write
+from orpo_exp.reporting.runs import runs_inside
 from orpo_exp.storage.run_folder import RunFolder
 from orpo_exp.tasks.job import Job
 
 
 def run(job: Job, folder: RunFolder) -> None:
-    if not (folder.holds_sweep or folder.summary.is_training_run):
-        raise OrpoError(f"{folder.path} holds no run and no sweep. Set run_dir to one to review.")
+    is_one = folder.holds_sweep or folder.summary.is_training_run
+    runs = [] if is_one or folder.summary.task else runs_inside(folder.path)
+    if not (is_one or runs):
+        raise OrpoError(
+            f"{folder.path} holds no run and no sweep. Set run_dir to one to review, or to a "
+            "folder of runs to compare."
+        )
     if not hosts.is_main():
         return
     if folder.holds_sweep:
-        board = write_sweep_report(folder.path)
+        board = write.write_sweep_report(folder.path, job.rank_by)
+    elif runs:
+        board = write.write_runs_report(folder.path, runs, job.rank_by)
     else:
-        board = write_run_report(folder)
-        say(f"Report: {folder.path / REPORT_FILE}")
-    publish(job.config.tracker, board, folder.path)
+        board = write.write_run_report(folder, job.rank_by)
+        say(f"Report: {folder.path / write.REPORT_FILE}")
+    write.publish(job.config.tracker, board, folder.path)

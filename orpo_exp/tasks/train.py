@@ -2,16 +2,17 @@
 
 import math
 from dataclasses import asdict, replace
-from functools import partial
+from fractions import Fraction
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 
-from orpo_exp.console import say
+from orpo_exp.console import describe, say
 from orpo_exp.data.stream import Stream
 from orpo_exp.errors import Diverged, OrpoError
 from orpo_exp.evaluation.held_out import Evaluation
 from orpo_exp.evaluation.judges.find import find_judge
-from orpo_exp.evaluation.labels import Labels
 from orpo_exp.evaluation.reference import reference_scores
 from orpo_exp.hf.hub import open_repo
 from orpo_exp.parallel import hosts
@@ -24,6 +25,7 @@ from orpo_exp.tasks.export import export_run, upload_export
 from orpo_exp.tasks.inputs import Inputs, load_inputs
 from orpo_exp.tasks.job import Job
 from orpo_exp.tasks.recording import open_run, recorded, run_info
+from orpo_exp.tasks.test_set import score_test_set
 from orpo_exp.training import hooks
 from orpo_exp.training.callbacks import Callbacks
 from orpo_exp.training.checkpoint import Checkpoints
@@ -56,22 +58,48 @@ def run(job: Job, folder: RunFolder) -> None:
     )
     total_steps = config.train.steps or math.ceil(config.train.epochs * stream.steps_per_epoch)
     _check_plan(inputs, total_steps)
+    if job.rung and not len(inputs.held_out):
+        raise OrpoError(
+            "hydra.sweeper.halving needs held-out data, and there is none. Raise "
+            "data.eval_fraction, or set data.eval_path."
+        )
     identity = identify(config, inputs.contents())
     if not is_new:
         check_resumable(folder, config, identity, total_steps)
-        if _is_over(job, folder, total_steps):
-            return
+    fit = cache(partial(make_layout, config, inputs.model, mesh, _workload(inputs), programs))
+    is_over = not is_new and _is_over(job, folder, total_steps)
+    if not is_over:
+        _check_hub(job)
+        checks = inputs.check(job.shared)
+        _train(job, folder, inputs, fit(), stream, total_steps, identity=identity, **checks)
+    if folder.summary.status != Status.FINISHED:
+        return
+    if job.is_tested and len(inputs.test) and not folder.summary.test:
+        score_test_set(folder, inputs, fit())
+        is_over &= job.trial is not None  # A run alone may have been stopped before its test.
+    if not is_over:
+        print_outcome(folder)
+        upload_export(folder, config)
 
-    _check_hub(job)
-    checks, labels = inputs.check(job.shared), inputs.labels(inputs.held_out)
-    layout = make_layout(config, inputs.model, mesh, _workload(inputs, labels), programs)
+
+def _train(
+    job: Job,
+    folder: RunFolder,
+    inputs: Inputs,
+    layout: Layout,
+    stream: Stream,
+    total_steps: int,
+    **fields: Any,
+) -> None:
+    """To the end and the export, or to the job's rung. `fields` are more of the summary's."""
+    config, programs, memo = inputs.config, layout.programs, inputs.start_memo(job.memo)
     load = partial(
         initial_weights, inputs.model, layout.architecture, layout.mesh, config.train.seed
     )
     with advising(config, layout), hosts.together("loaded"):  # Bad weights must leave no run.
         judge = find_judge(config, programs) if config.train.samples else None
-        start = load() if is_new else None
-    open_run(job, folder, inputs, total_steps, identity=identity, **checks)
+        start = None if folder.summary.is_training_run else load()
+    open_run(job, folder, inputs, total_steps, **fields)
 
     keep = partial(hooks.steps_to_keep, config, folder)
     with (
@@ -85,27 +113,43 @@ def run(job: Job, folder: RunFolder) -> None:
         reference = held_out_reference = None
         if layout.loss.needs_reference:
             reference, held_out_reference = reference_scores(
-                folder, layout, stream, total_steps, inputs.held_out, lambda: start or load()
+                folder, layout, stream, total_steps, inputs.held_out, lambda: start or load(), memo
             )
         state = resumed_state(config, layout, checkpoints, start, load)
         folder.rewind(int(state.step))
-        evaluation = Evaluation(
-            *(config, inputs.held_out, inputs.chat, inputs.corpus.facts, labels),
-            *(held_out_reference, layout, folder, tracker.log_table),
-            retained=inputs.retained,
-            judge=judge,
-        )
-        state = Loop(
+        examiner = inputs.examiner(inputs.held_out, layout, judge, held_out_reference)
+        evaluation = Evaluation(examiner, folder, tracker.log_table, memo)
+        loop = Loop(
             Stepper(config, layout, stream, total_steps, reference).start,
             state,
             total_steps,
             _hooks(inputs, layout, folder, checkpoints, tracker, callbacks, evaluation),
             folder.summary.stopped_early,
             runs_ahead=runs_ahead(layout),
-        ).run()
-        export_run(folder, checkpoints, config, programs, state.params, inputs.model)
-    print_outcome(folder)
-    upload_export(folder, config)
+            pause_at=math.ceil(total_steps * Fraction(job.rung or 1)),
+        )
+        state = loop.run()
+        if job.rung and not loop.is_finished:
+            _pause(job.rung, loop, folder, evaluation, tracker)
+        else:
+            export_run(folder, checkpoints, config, programs, state.params, inputs.model)
+
+
+def _pause(
+    rung: str, loop: Loop, folder: RunFolder, evaluation: Evaluation, tracker: Tracker
+) -> None:
+    """No hook sees a rung's own evaluation, so it can't change where or how the run ends."""
+    step = loop.step
+    if step not in folder.evaluations():
+        metrics = evaluation.evaluate(loop.state)
+        say(f"Step {step}, held out: {describe(metrics)}")
+        folder.log("eval", step, metrics | {"rung": rung})
+        tracker.log("eval", step, metrics)
+        folder.flush_metrics()
+    found = {k: v for k, v in folder.evaluations()[step].items() if k not in ("split", "rung")}
+    rungs = folder.summary.rungs | {rung: found}
+    folder.update_summary(status=Status.PAUSED, eval=found, rungs=rungs)
+    say(f"Paused after {step} of {loop.total_steps} steps.")
 
 
 def _hooks(
@@ -137,6 +181,10 @@ def _check_plan(inputs: Inputs, total_steps: int) -> None:
         raise OrpoError(
             f"Every prompt of {inputs.corpus.name} was held out, which leaves nothing to train on. "
             "Lower data.eval_fraction, or set it to 0."
+        )
+    if inputs.config.data.test_fraction and not len(inputs.test):
+        raise OrpoError(
+            f"data.test_fraction holds back no prompt of {inputs.corpus.name}. Raise it."
         )
     for weight, (name, own) in zip(
         inputs.config.data.weights, inputs.train.by_source().items(), strict=False
@@ -171,18 +219,23 @@ def _check_hub(job: Job) -> None:
 
 
 def _is_over(job: Job, folder: RunFolder, total_steps: int) -> bool:
+    if job.rung in folder.summary.rungs:
+        say(f"It is already scored at {job.rung} of its steps.")
+        return True
     status = folder.summary.status if folder.summary.total_steps == total_steps else None
     if status == Status.DIVERGED and job.trial is not None:  # It would only do so again.
         raise Diverged(folder.summary.error)
     if status == Status.FINISHED:
-        say(f"The run in {folder.path} is already finished, and stays as it is.")
+        if job.trial is None or not job.is_tested:
+            say(f"The run in {folder.path} is already finished, and stays as it is.")
         if job.trial is None:
             say("More steps or epochs would reopen it, and task=export exports it again.")
     return status == Status.FINISHED
 
 
-def _workload(inputs: Inputs, labels: Labels | None) -> Workload:
-    trained, others = inputs.train.index["lengths"], [inputs.held_out.index["lengths"]]
-    others += inputs.scored_lengths(labels)
+def _workload(inputs: Inputs) -> Workload:
+    trained, others = inputs.train.index["lengths"], []
+    for subset in (inputs.held_out, *[inputs.test] * bool(len(inputs.test))):
+        others += [subset.index["lengths"], *inputs.scored_lengths(inputs.labels(subset))]
     batch_size = min(inputs.config.train.batch_size, len(trained))
     return Workload(trained, np.concatenate([trained, *others]), batch_size)

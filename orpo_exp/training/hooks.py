@@ -150,6 +150,10 @@ class Checkpointing(Hook):
 
 
 def steps_to_keep(config: Config, folder: RunFolder, steps: list[int]) -> set[int]:
+    pauses = {rung["step"] for rung in folder.summary.rungs.values()} - {max(steps, default=0)}
+    pauses -= {folder.best_step(steps)} if config.export.step == "best" else set()
+    pauses -= {config.export.step}
+    steps = [s for s in steps if s not in pauses or recurs(s, config.train.checkpoint_every)]
     latest = sorted(steps)[-config.train.keep_checkpoints :]  # 0 keeps them all.
     wanted = (folder.best_step(steps), config.export.step)
     return {*latest, *(step for step in steps if step in wanted)}

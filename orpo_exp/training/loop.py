@@ -1,5 +1,6 @@
 """The training loop. All else that happens between steps is a hook."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -47,6 +48,7 @@ class Loop:
     hooks: Sequence[Hook]
     early_stop: EarlyStop | None = None
     runs_ahead: bool = False  # Whether to queue a step while the one before it runs.
+    pause_at: float = math.inf  # The step after which this job ends, though the run is not over.
     error: UserCodeError | None = None  # A hook sets it to end the run once the state is saved.
     resources: ExitStack = field(default_factory=ExitStack)  # Closed however the loop ends.
 
@@ -59,7 +61,7 @@ class Loop:
             try:
                 self._call("on_start")
                 is_asked_to_stop = False
-                while not (self.is_finished or self.error):
+                while not (self.is_finished or self.error or self.step >= self.pause_at):
                     self._call("before_step")
                     self._take_step(self.runs_ahead and not is_asked_to_stop)
                     is_asked_to_stop = is_asked_to_stop or stopping.is_asked()
@@ -76,7 +78,8 @@ class Loop:
 
     def _take_step(self, may_run_ahead: bool) -> None:
         step = self.step + 1
-        waits = step == self.total_steps or any(hook.needs_state(step) for hook in self.hooks)
+        is_last = step in (self.total_steps, self.pause_at)
+        waits = is_last or any(hook.needs_state(step) for hook in self.hooks)
         while len(self._queue) < 1 + (may_run_ahead and not waits):
             self.state, running = self.start_step(self.state, step + len(self._queue))
             self._queue.append(running)

@@ -30,6 +30,7 @@ _SETTINGS = (
     "data.label_seed",
     "data.weights",
     "data.max_rows",
+    "data.test_fraction",
     "data.template_args.",
 )
 CONTENTS = {
@@ -41,6 +42,7 @@ CONTENTS = {
 }
 # What a key was in a run that is older than the key. Any other was null.
 _BEFORE_THE_KEY = {"optim.name": "adamw", "model.add_tokens": False, "data.weights": []}
+_BEFORE_THE_KEY |= {"data.test_fraction": 0.0}
 TOKENISATION = 2
 
 

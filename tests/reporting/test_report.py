@@ -2,70 +2,35 @@
 
 import csv
 import json
-import os
 import re
 import shutil
-import subprocess
 import threading
 from html.parser import HTMLParser
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
+from playwright.sync_api import sync_playwright
 from scipy import stats
 
-from orpo_exp.cli.compose import compose_config
 from orpo_exp.reporting import charts, statistics
 from orpo_exp.reporting.findings import findings
 from orpo_exp.reporting.ranking import rank
-from orpo_exp.reporting.runs import Run
+from orpo_exp.reporting.verdict import notes, verdict
 from orpo_exp.reporting.write import write_sweep_report
-from orpo_exp.storage.paths import write_json
-from orpo_exp.storage.run_folder import RunFolder, scores_file
 from tests.helpers import command
-
-ATTACK = "</script><img src=x onerror=alert(1)>"
-PAIRS = 120
-START = -2 + np.random.RandomState(0).normal(0, 0.2, (PAIRS, 2))
-
-
-def make_run(path, chosen=0.0, rejected=0.0, losses=(2.0, 1.9, 1.8), settings=(), **summary):
-    """`chosen` and `rejected` are how far the held-out log-probabilities moved."""
-    path.mkdir()
-    folder = RunFolder(path)
-    facts = {"status": "finished", "total_steps": 8, "held_out": "data", "id": f"id-{path.name}"}
-    folder.start_summary(task="train", **facts | summary)
-    folder.write_config(compose_config(["data.path=x", *settings]).as_dict())
-    after = START + np.stack(np.broadcast_arrays(chosen, rejected), axis=-1)
-    for step in range(1, 9):
-        folder.log("train", step, {"loss": 3 - step / 10, "rewards/chosen": -0.2})
-    for step, loss, logps in zip((0, 4, 8), losses, (START, after, after), strict=True):
-        folder.log(
-            "eval", step, {"loss": loss, "pair_accuracy": float((np.diff(logps) < 0).mean())}
-        )
-        lines = [
-            {"row": row, "logps/chosen": c, "logps/rejected": r}
-            | {"tokens/chosen": 5 + row % 7, "tokens/rejected": 8}
-            for row, (c, r) in enumerate(logps.tolist())
-        ]
-        lines[0] |= dict.fromkeys(("prompt", "chosen", "rejected"), ATTACK)
-        folder.write_lines(scores_file(step), lines)
-    folder.write_lines(
-        "samples.jsonl", [{"step": n, "prompt": "Hi", "answer": ATTACK} for n in (0, 8)]
-    )
-    return Run(folder)
+from tests.reporting.folders import ATTACK, PAIRS, make_run, make_sweep
 
 
 @pytest.fixture
 def sweep(tmp_path):
-    trials = []
-    for number, (beta, rate) in enumerate([(0.1, 1e-5), (0.1, 1e-4), (1.0, 1e-5), (1.0, 1e-4)]):
-        swept = {"loss.beta": str(beta), "optim.lr": str(rate), "tracker.name": f"'=1+{number}'"}
-        settings = list(map("=".join, swept.items()))
-        make_run(tmp_path / f"trial_{number}", 0.1 * number, settings=settings)
-        trials.append({"name": f"trial_{number}", "swept": swept, "command": ATTACK})
-    write_json(tmp_path / "sweep.json", {"format_version": 1, "trials": trials})
-    write_sweep_report(tmp_path)
+    points = [(0.1, 1e-5), (0.1, 1e-4), (1.0, 1e-5), (1.0, 1e-4)]
+    swept = [{"loss.beta": str(beta), "optim.lr": str(rate)} for beta, rate in points]
+    trials = [
+        (own | {"tracker.name": f"'=1+{n}{ATTACK}'"}, {"chosen": 0.1 * n})
+        for n, own in enumerate(swept)
+    ]
+    write_sweep_report(make_sweep(tmp_path, trials))
     return tmp_path
 
 
@@ -98,13 +63,13 @@ def test_ranking_goes_by_accuracy_and_then_margin_and_never_by_loss(tmp_path):
         ("low_loss", 3, False, False),
         ("wrecked", None, False, False),
     ]
-    assert "wide can't be told apart from narrow" in " ".join(board.notes)
+    assert "wide can't be told apart from narrow" in " ".join(notes(board))
 
 
 def test_trials_with_different_held_out_data_are_not_ranked(tmp_path):
     board = rank([make_run(tmp_path / "a"), make_run(tmp_path / "b", held_out="other")])
     assert board.winner is None
-    assert "share no held-out pair" in board.notes[0]
+    assert "share no held-out pair" in verdict(board).headline
 
 
 @pytest.mark.parametrize(
@@ -138,26 +103,43 @@ class Page(HTMLParser):
 
 def test_users_text_stays_text(sweep):
     page = Page((sweep / "report.html").read_text())
-    assert not {"script", "img"} & set(page.tags)
-    assert page.texts.count(ATTACK) == 6
-    assert all(link.startswith(("#", "data:")) for link in page.links)
-    assert page.tags.count("svg") == page.tags.count("figure") == 5
+    assert (page.tags.count("script"), page.tags.count("img")) == (3, 0)
+    assert page.texts.count(ATTACK) == 8
+    assert all(link.startswith(("./trial_", "data:")) for link in page.links)
+    assert all((sweep / link).exists() for link in page.links if link.startswith("."))
     with (sweep / "leaderboard.csv").open(newline="") as file:
         rows = list(csv.DictReader(file))
-    assert [row["tracker.name"] for row in rows] == [f"'=1+{n}" for n in (3, 2, 1, 0)]
+    assert [row["tracker.name"] for row in rows] == [f"'=1+{n}{ATTACK}" for n in (3, 2, 1, 0)]
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
-def test_chromium_opens_the_page_without_a_complaint(sweep, tmp_path_factory):
-    flags = "--headless --disable-gpu --no-first-run --disable-background-networking --disable-sync"
-    flags += " --disable-component-update --enable-logging=stderr --dump-dom"
-    flags += " --no-sandbox" * (os.geteuid() == 0)
-    offline = "--host-resolver-rules=MAP * ~NOTFOUND"
-    profile = f"--user-data-dir={tmp_path_factory.mktemp('profile')}"
-    words = ["chromium", *flags.split(), offline, profile, (sweep / "report.html").as_uri()]
-    opened = subprocess.run(words, capture_output=True, text=True, timeout=200)
-    assert opened.stdout.count("<svg") == 5
-    assert "CONSOLE" not in opened.stderr
+def test_in_chromium_charts_hover_smooth_and_hide_with_no_network(sweep):
+    with sync_playwright() as driver:
+        flags = ["--host-resolver-rules=MAP * ~NOTFOUND"]
+        browser = driver.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
+        page, complaints = browser.new_context(offline=True).new_page(), []
+        for event in ("console", "pageerror", "dialog", "requestfailed"):
+            page.on(event, lambda found: complaints.append(found))
+        page.goto((sweep / "report.html").as_uri())
+        for chart in page.locator(".chart").all():
+            chart.scroll_into_view_if_needed()
+            chart.locator("svg").first.wait_for()
+        chart = page.locator('[data-figure="train/loss"]')
+        chart.scroll_into_view_if_needed()
+        chart.locator(".point").last.hover(force=True)
+        label = chart.locator(".hovertext").text_content()
+        assert "2.2 at step 8" in label and ATTACK in label
+
+        last = "document.querySelector('[data-figure=\"train/loss\"]').data[0].y.at(-1)"
+        page.fill("#smoothing", "0.5")
+        page.wait_for_function(f"() => {last} > 2.2")
+        losses = 3 - np.arange(1, 9) / 10
+        assert page.evaluate(last) == pytest.approx(np.average(losses, weights=2.0 ** np.arange(8)))
+        assert chart.locator(".js-line").count() == 4
+        page.locator(".legend input").first.uncheck()
+        chart.locator(".js-line").nth(3).wait_for(state="detached")
+        assert chart.locator(".js-line").count() == 3
+        assert (complaints, page.locator("img").count()) == ([], 0)
 
 
 class FakeWandb(BaseHTTPRequestHandler):
@@ -196,7 +178,12 @@ class FakeWandb(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
 
-def test_the_wandb_report_is_saved_once_and_then_replaced(sweep):
+def test_the_wandb_report_is_saved_once_and_then_replaced(tmp_path):
+    trials = [
+        ({"loss.beta": str(n // 2), "train.seed": str(n % 2)}, {"chosen": 0.3}) for n in range(6)
+    ]
+    trials[4:] = [(swept, {"status": "pruned"}) for swept, _ in trials[4:]]
+    sweep = make_sweep(tmp_path, trials)
     server = ThreadingHTTPServer(("127.0.0.1", 0), FakeWandb)
     server.saved = []
     threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -225,11 +212,40 @@ def test_the_wandb_report_is_saved_once_and_then_replaced(sweep):
         column["accessor"] for column in panels[0]["config"]["columns"]
     ]
     assert all(f"id-trial_{n}" in json.dumps(grids[0]["runSets"][0]["filters"]) for n in range(4))
+    finished, pruned = grids[0]["runSets"]
+    assert pruned["name"] == "Pruned" and "id-trial_5" in json.dumps(pruned["filters"])
+    assert finished["grouping"] == [{"section": "config", "name": "loss.value.beta"}]
+    assert "trial_0 beats the starting model" in server.saved[0]["spec"]
 
 
 def test_the_heat_map_has_cells_when_only_the_rate_varies(tmp_path):
     runs = [make_run(tmp_path / str(n), n / 10, settings=[f"optim.lr={n}e-5"]) for n in (1, 2)]
-    mesh = charts.heat_map(rank(runs)).partition('id="QuadMesh')[2].partition("</g>")[0]
-    cells = [np.array(re.findall(r"[\d.]+", d), float) for d in re.findall(r' d="([^"]*)"', mesh)]
-    assert len(cells) == 2
-    assert all(np.ptp(cell.reshape(-1, 2), axis=0).min() > 50 for cell in cells)
+    (cells,) = charts.heat_map(board := rank(runs))["data"]
+    assert (cells["x"], cells["y"]) == (["1e-05", "2e-05"], ["0.1"])
+    assert cells["z"] == [[standing.figures.value for standing in reversed(board.standings)]]
+
+
+def test_long_curves_of_many_runs_are_averaged(tmp_path):
+    run = make_run(tmp_path / "run")
+    run.folder.metrics = [{"split": "train", "step": n, "loss": n} for n in range(1, 3001)]
+    assert charts.curves([run], "train", "loss")["data"][0]["y"] == list(range(1, 3001))
+    trace = charts.curves([run] * 50, "train", "loss")["data"][0]
+    assert (len(trace["y"]), trace["y"][0], trace["x"][-1]) == (300, 5.5, 3000)
+
+
+def test_a_folder_of_separate_runs_is_compared_by_what_differs(tmp_path):
+    make_run(tmp_path / "low #1", 0.05, settings=["loss.beta=0.1", "tracker=none"])
+    make_run(tmp_path / "high", 0.4, settings=["loss.beta=1.0", "tracker=none"])
+    (tmp_path / "report.html").write_text("mine")
+    assert "not one that we wrote" in command("task=report", f"run_dir={tmp_path}", status=1)
+    (tmp_path / "report.html").unlink()
+    assert "high beats the starting model" in command("task=report", f"run_dir={tmp_path}")
+    assert "./low%20%231/summary.json" in Page((tmp_path / "report.html").read_text()).links
+    output = command("task=report", f"run_dir={tmp_path}", "hydra.sweeper.rank_by=-logps/chosen")
+    assert "Ranked by the lowest logps/chosen" in output
+    lines = (tmp_path / "leaderboard.csv").read_text().splitlines()
+    assert [line.split(",")[:4] for line in lines] == [
+        ["trial", "status", "loss.beta", "rank"],
+        ["low #1", "finished", "0.1", "1"],
+        ["high", "finished", "1.0", "2"],
+    ]

@@ -1,4 +1,7 @@
 _target_: hydra_plugins.orpo_exp_sweeper.TrialSweeper
-params: null  # key: values, as on the command line
-trials: null  # null runs the whole grid; a number searches it with Optuna
-seed: 0       # of the search
+params: null            # key: values, as on the command line
+trials: null            # null runs the whole grid; a number searches it with Optuna
+seed: 0                 # of the search
+halving: null           # 3 lets the best third go on at each rung; null trains all to the end
+rank_by: pair_accuracy  # or any other held-out metric, such as answers/reward
+keep: all               # whose checkpoints and exports stay: all, or best

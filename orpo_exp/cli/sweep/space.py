@@ -13,6 +13,10 @@ Point = dict[str, str]  # From each swept key to its value, both as they would b
 _FIRST_GUESSES = 4  # Random trials, before the search learns from the results.
 
 
+def is_seed(key: str) -> bool:
+    return key.lstrip("+") == "train.seed"
+
+
 class Space:
     def __init__(self, overrides: Sequence[Override]) -> None:
         """A later override of a key replaces an earlier one."""
@@ -36,13 +40,27 @@ class Space:
         points = dict.fromkeys(product(*values))
         return [dict(zip(self.swept, point, strict=True)) for point in points]
 
+    @property
+    def searched(self) -> dict[str, Override]:
+        """A list of seeds repeats each setting, so a search doesn't pick among them."""
+        picked = {k: o for k, o in self.swept.items() if not (is_seed(k) and o.is_discrete_sweep())}
+        return picked or self.swept
+
+    def repeats(self, picked: Point) -> list[Point]:
+        """What a search picked, with each seed."""
+        values = [
+            [picked[key]] if key in self.searched else list(override.sweep_string_iterator())
+            for key, override in self.swept.items()
+        ]
+        return [dict(zip(self.swept, x, strict=True)) for x in dict.fromkeys(product(*values))]
+
     def suggest(self, results: Sequence[tuple[Point, float]], seed: int) -> Point:
         """The next point, from the results so far and the seed alone. So a search needs no storage
         to resume, and every host finds the same one."""
         import optuna
 
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        shapes = {key: _distribution(key, override) for key, override in self.swept.items()}
+        shapes = {key: _distribution(key, override) for key, override in self.searched.items()}
         sampler = optuna.samplers.TPESampler(
             seed=(seed * 1_000_003 + len(results)) % 2**32, n_startup_trials=_FIRST_GUESSES
         )

@@ -1,6 +1,8 @@
-"""Runs a sweep's trials through Hydra's launcher, and keeps the record that resumes them."""
+"""Runs a sweep's trials through Hydra's launcher, rung by rung, and ends with its report."""
 
+import math
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -9,28 +11,31 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.plugins import Plugins
 from hydra.plugins.sweeper import Sweeper
-from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
-from orpo_exp.cli.arguments import Arguments
-from orpo_exp.cli.compose import to_config, with_tuning
-from orpo_exp.cli.experiment import FILE_GROUP
-from orpo_exp.cli.outcome import Outcome
-from orpo_exp.cli.overrides import as_typed, key_of, literal, spell
-from orpo_exp.cli.sweep.record import Settings, Trial, add_trial, is_same, open_record, point_of
-from orpo_exp.cli.sweep.space import Point, Space
-from orpo_exp.config.settings import Config, flatten
+from orpo_exp.cli.sweep import disk, halving
+from orpo_exp.cli.sweep.composer import Composer
+from orpo_exp.cli.sweep.halving import Rung
+from orpo_exp.cli.sweep.options import Options
+from orpo_exp.cli.sweep.record import is_same, point_of
+from orpo_exp.cli.sweep.space import Point, Space, is_seed
+from orpo_exp.cli.sweep.trials import Entry, Trials
+from orpo_exp.config.settings import Config
 from orpo_exp.console import say
-from orpo_exp.errors import EXIT_INTERRUPTED, Interrupted, OrpoError
+from orpo_exp.errors import OrpoError
 from orpo_exp.parallel import hosts, stopping
-from orpo_exp.reporting.ranking import merit
+from orpo_exp.reporting.metric import Metric
+from orpo_exp.reporting.verdict import on_test_set
+from orpo_exp.reporting.write import sweep_board, write_run_report, write_sweep_report
 from orpo_exp.storage.lock import claim
-from orpo_exp.storage.paths import make_folder, write_json
-from orpo_exp.storage.run_folder import SWEEP_FILE, DamagedFile, RunFolder
+from orpo_exp.storage.memo import MEMO_FOLDER
+from orpo_exp.storage.paths import remove_folder
+from orpo_exp.storage.run_folder import RunFolder, open_trial
 from orpo_exp.storage.summary import Status
 from orpo_exp.tasks.dispatch import check_code, join_hosts
 
-_OF_THE_SWEEP = ("sweep", "run_dir", "hydra", "distributed")  # No part of a trial on its own.
+_ENDED = (Status.FINISHED, Status.DIVERGED)
+_WORST = -1e9  # For a search, the merit of a setting that failed.
 
 
 class TrialsFailed(OrpoError):
@@ -41,185 +46,190 @@ class TrialsFailed(OrpoError):
         self.path, self.finished = path, finished
 
 
+Seeds = list[Entry]  # The trials of one setting.
+
+
 class TrialSweeper(Sweeper):
-    def __init__(self, params: Any, trials: int | None, seed: int) -> None:
-        if not (trials is None or (isinstance(trials, int) and trials > 0)):
-            raise OrpoError(f"hydra.sweeper.trials={trials} is not valid. Use 1 or more, or null.")
-        self.params, self.searched, self.seed = params or {}, trials, seed
+    def __init__(self, **keys: Any) -> None:
+        self.options = Options(**keys)
+        self.metric = Metric(self.options.rank_by)
 
     def setup(self, *, hydra_context: Any, task_function: Any, config: DictConfig) -> None:
         self.loader, self.master = hydra_context.config_loader, config
         self.runner = task_function
-        self._composed: dict[tuple[str, ...], DictConfig] = {}
         self.starter = Plugins.instance().instantiate_launcher(
             hydra_context=hydra_context, task_function=task_function, config=config
         )
+        self.is_parallel = config.hydra.runtime.choices.get("hydra/launcher") != "basic"
+        self.cut: set[str] = set()
 
     def sweep(self, arguments: list[str]) -> Path:
-        lines = [*(f"{key}={values}" for key, values in self.params.items()), *arguments]
-        self.space = Space(OverridesParser.create(self.loader).parse_overrides(lines))
-        first = [self.space.suggest([], self.seed)] if self.searched else self.space.grid()
-        config = self._any_valid_config(first)
-        join_hosts(config)
+        options = self.options
+        lines = [*(f"{key}={values}" for key, values in (options.params or {}).items()), *arguments]
+        space = self.space = Space(OverridesParser.create(self.loader).parse_overrides(lines))
+        self.composer = Composer(self.loader, self.master, space.fixed)
+        first = space.repeats(space.suggest([], options.seed)) if options.trials else space.grid()
+        configs = self._valid_configs(first)
+        join_hosts(configs[0])
         with (
             stopping.deferred(hosts.count() > 1),
             hosts.together("sweep done"),
-            claim(config.run_dir) as path,
+            claim(configs[0].run_dir) as path,
         ):
-            plan = {"the swept values": first, "hydra.sweeper.trials": self.searched}
-            hosts.require_same("sweeps compared", plan)
-            self.path, self.record = path, hosts.on_main("sweep read", lambda: open_record(path))
-            self.earlier = len(self.record["trials"])
+            keys = {f"hydra.sweeper.{k}": v for k, v in vars(options).items() if k != "params"}
+            hosts.require_same("sweeps compared", {"the swept values": first} | keys)
+            self.path, self.trials = path, Trials(path, self.composer, self.starter, self.runner)
             try:
-                outcomes = self._search(self.searched) if self.searched else self._launch(first)
+                self._compete(first, configs)
+                self._conclude()
             finally:
                 _remove_if_empty(self.master.hydra.sweep.dir)
-            if hosts.is_main():
-                # Only a sweep that runs needs the charting library.
-                from orpo_exp.reporting.write import write_sweep_report
-
-                write_sweep_report(path)
-        failed = sum(outcome.exit_status != 0 for outcome in outcomes)
-        say(f"\n{len(outcomes) - failed} of {len(outcomes)} trials finished.")
+        failed = sum(outcome.exit_status != 0 for outcome in self.trials.outcomes.values())
+        pruned = sum(
+            open_trial(path / name).summary.status == Status.PRUNED
+            for name in self.cut
+            if not self.trials.outcomes[name].exit_status
+        )
+        finished = len(self.trials.outcomes) - failed - pruned
+        others = f", and {pruned} were pruned" * bool(pruned)
+        say(f"\n{finished} of {len(self.trials.outcomes)} trials finished{others}.")
         if failed:
-            raise TrialsFailed(path, len(outcomes) - failed, failed)
+            raise TrialsFailed(path, finished, failed)
         return path
 
-    def _any_valid_config(self, points: list[Point]) -> Config:
+    def _valid_configs(self, points: list[Point]) -> list[Config]:
         """A bad value fails its own trial. One that all trials share refuses the sweep."""
-        refusals = []
+        configs, refusals = [], []
         for point in points:
             try:
-                config = to_config(self._compose(self._overrides(point)))
-                check_code(config)
-                return config
+                check_code(config := self.composer.config(point))
+                self.options.check(config)
+                configs.append(config)
             except OrpoError as refusal:
                 refusals.append(refusal)
-        raise refusals[0]
+        if not configs:
+            raise refusals[0]
+        return configs
 
-    def _search(self, count: int) -> list[Outcome]:
-        results: list[tuple[Point, float]] = []
-        outcomes = []
-        known = [
-            trial
-            for trial in self.record["trials"]
-            if (point := point_of(trial)).keys() == self.space.swept.keys()
-            if is_same(trial, point, self._settings(point))
-        ]
-        for number in range(count):
-            is_known = number < len(known)
-            point = point_of(known[number]) if is_known else self.space.suggest(results, self.seed)
-            trial = known[number] if is_known else self._add(point, self._settings(point))
-            outcomes += self._run([(trial, point)], number, count)
-            folder = self.path / trial["name"]
-            results.append((point, hosts.on_main("trial ranked", partial(merit, folder))))
-        return outcomes
+    def _compete(self, first: list[Point], configs: list[Config]) -> None:
+        """Without halving, there is one stage, and it runs to the end."""
+        searched = self.options.trials
+        alive = [] if searched else self._grid(first)
+        count = searched or len(alive)
+        rungs, seeds = halving.rungs(count, self.options.halving), len(first) // (len(alive) or 1)
+        room = partial(self._check_room, configs * (searched or 1), seeds, rungs)
+        hosts.on_main("disk checked", room)
+        self.trials.record["rank_by"] = self.options.rank_by
+        for stage, rung in enumerate([*rungs, None]):
+            is_search, done = searched and not stage, list[Seeds]()
+            total = count * seeds if is_search else sum(map(len, alive))
+            if rungs:
+                until = f"{rung.share} of their steps" if rung else "the end"
+                say(f"\nStage {stage + 1} of {len(rungs) + 1}: {total} trial(s) train to {until}.")
+            for batch in self._search(count, rung) if is_search else self._batches(alive):
+                entries = [entry for setting in batch for entry in setting]
+                self.trials.run(
+                    entries, sum(map(len, done)), total, rung=rung.share if rung else ""
+                )
+                done += batch
+                self.cut.update(hosts.on_main("trials cut", partial(self._cut, done, rung)))
+            alive = [setting for setting in done if setting[0].name not in self.cut]
 
-    def _launch(self, points: list[Point]) -> list[Outcome]:
-        trials: dict[str, tuple[Trial, Point]] = {}
+    def _batches(self, settings: list[Seeds]) -> list[list[Seeds]]:
+        """Where settings run in turn anyway, a loser's weights go before the next one starts."""
+        if self.options.keep == "best" and not self.is_parallel:
+            return [[setting] for setting in settings]
+        return [settings] if settings else []
+
+    def _grid(self, points: list[Point]) -> list[Seeds]:
+        settings: dict[Any, Seeds] = {}
+        taken: set[str] = set()
         for point in points:
-            settings = self._settings(point)
-            free = (trial for trial in self.record["trials"] if trial["name"] not in trials)
-            trial = next((t for t in free if is_same(t, point, settings)), None) or self._add(
-                point, settings
-            )
-            trials[trial["name"]] = (trial, point)
-        return self._run(list(trials.values()), 0, len(trials))
+            key = tuple(value for name, value in point.items() if not is_seed(name))
+            settings.setdefault(key, []).append(self.trials.entry(point, taken))
+        return list(settings.values())
 
-    def _add(self, point: Point, settings: Settings) -> Trial:
-        return add_trial(self.record["trials"], point, settings, self.earlier)
+    def _search(self, count: int, rung: Rung | None) -> Iterator[list[Seeds]]:
+        """Each setting follows from the results of those before it, at the first rung if any."""
+        space, results, taken = self.space, list[tuple[Point, float]](), set[str]()
+        earlier = [
+            trial
+            for trial in self.trials.record["trials"]
+            if (point := point_of(trial)).keys() == space.swept.keys()
+            if is_same(trial, point, self.composer.settings(point))
+        ]
+        for _ in range(count):
+            if known := next((trial for trial in earlier if trial["name"] not in taken), None):
+                picked = {key: point_of(known)[key] for key in space.searched}
+            else:
+                picked = space.suggest(results, self.options.seed)
+            setting = [self.trials.entry(point, taken) for point in space.repeats(picked)]
+            taken |= {known["name"]} if known else set()
+            yield [setting]
+            results.append((picked, hosts.on_main("ranked", partial(self._merit, setting, rung))))
 
-    def _settings(self, point: Point) -> Settings:
-        tree: Any = OmegaConf.to_container(self._compose(self._overrides(point)), resolve=True)
-        return {
-            k: v for k, v in flatten(tree).items() if not k.startswith(("plan.", *_OF_THE_SWEEP))
-        }
+    def _merit(self, setting: Seeds, rung: Rung | None) -> float:
+        found = halving.merit(
+            self.trials.summaries(setting), rung.share if rung else None, self.metric
+        )
+        return found[0] + 1e-6 * math.tanh(found[1] / 10) if found else _WORST
 
-    def _run(self, trials: list[tuple[Trial, Point]], done: int, count: int) -> list[Outcome]:
-        jobs, commands = [], []
-        for number, (trial, point) in enumerate(trials, done + 1):
-            folder, overrides = self.path / trial["name"], self._overrides(point)
-            label = " ".join(f"{key}={value}" for key, value in trial["swept"].items())
-            about = {"group": self.record["group"], "label": label or trial["name"]}
-            about["place"] = f"{number} of {count}"
-            jobs.append([*self._tuned(overrides), f"run_dir={literal(str(folder))}"])
-            jobs[-1] += [
-                f"+hydra.sweeper.trial.{key}={literal(text)}" for key, text in about.items()
-            ]
-            commands.append(self._command(overrides))
-            trial.setdefault("command", commands[-1])
-        self._write_record()
-        first_number = self.record["trials"].index(trials[0][0])
-        outcomes = [result.return_value for result in self.starter.launch(jobs, first_number)]
-        for outcome in outcomes:
-            if outcome.exit_status == EXIT_INTERRUPTED:
-                raise Interrupted("The sweep is stopped. The same command and run_dir resume it.")
-        for (trial, _), outcome, command in zip(trials, outcomes, commands, strict=True):
-            if outcome.exit_status:
-                _mark_failed(self.path / trial["name"], outcome.message)
-            else:  # A refused command must not stand as the one that reproduces a trial.
-                trial["command"] = command
-        self._write_record()
-        return outcomes
+    def _cut(self, done: list[Seeds], rung: Rung | None) -> list[str]:
+        """The names of the trials that go no further."""
+        if rung is None:
+            self._remove_losers(is_last=False)
+            return []
+        places = halving.losers(list(map(self.trials.summaries, done)), rung, self.metric)
+        entries = [entry for at in places for entry in done[at] if entry.name not in self.cut]
+        for entry in entries:
+            folder = open_trial(self.path / entry.name)
+            if self.trials.outcomes[entry.name].exit_status or folder.summary.status in _ENDED:
+                continue
+            if folder.summary.status != Status.PRUNED:
+                say(f"{entry.name} is pruned.")
+                self._prune(entry, folder)
+            if self.options.keep == "best":
+                disk.remove_weights(folder)
+        return [entry.name for entry in entries]
 
-    def _write_record(self) -> None:
-        trials = [{k: v for k, v in t.items() if k != "ran_with"} for t in self.record["trials"]]
-        record = self.record | {"trials": trials}
-        hosts.on_main("sweep written", lambda: write_json(self.path / SWEEP_FILE, record))
+    def _prune(self, entry: Entry, folder: RunFolder) -> None:
+        from orpo_exp.tasks.recording import prune
 
-    def _overrides(self, point: Point) -> list[str]:
-        fixed = [line for line in self.space.fixed if not line.startswith("run_dir=")]
-        return [*fixed, *(f"{key}={value}" for key, value in point.items())]
+        prune(folder, self.composer.config(entry.point).tracker, self.trials.place(entry))
+        if self.options.keep == "all":
+            write_run_report(folder)
 
-    def _load(self, overrides: list[str]) -> DictConfig:
-        run_dir = f"run_dir={literal(str(self.master.run_dir))}"
-        if (key := tuple(overrides)) not in self._composed:
-            self._composed[key] = self.loader.load_sweep_config(self.master, [*overrides, run_dir])
-        return self._composed[key]
+    def _remove_losers(self, is_last: bool) -> None:
+        is_refused = all(outcome.exit_status for outcome in self.trials.outcomes.values())
+        if self.options.keep == "best" and not is_refused:
+            disk.remove_losers(sweep_board(self.path), is_last)
 
-    def _tuned(self, overrides: list[str]) -> list[str]:
-        return with_tuning(overrides, self._load)
+    def _check_room(self, configs: list[Config], seeds: int, rungs: list[Rung]) -> None:
+        sizes = []
+        for config in (config for config in configs if config.task == "train"):
+            with suppress(OrpoError):  # The trial will say what is wrong with its model.
+                sizes.append(disk.trial_size(config))
+        if sizes:
+            disk.check_room(self.path, sizes, seeds, rungs, self.options.keep, self.is_parallel)
 
-    def _compose(self, overrides: list[str]) -> DictConfig:
-        composed = self._load(self._tuned(overrides))
-        return OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
+    def _conclude(self) -> None:
+        """Scores the winner on the test set, through the launcher, and writes the report."""
+        name = hosts.on_main("winner found", self._untested_winner)
+        if name in self.trials.entries and not self.trials.outcomes[name].exit_status:
+            self.trials.run([self.trials.entries[name]], 0, 1, is_tested=True)
+        if hosts.is_main():
+            self._remove_losers(is_last=True)
+            remove_folder(self.path / MEMO_FOLDER)
+            test = on_test_set(write_sweep_report(self.path))
+            self.trials.record.pop("test", None)
+            self.trials.record |= {"test": test} if test else {}
+        self.trials.write_record()
 
-    def _command(self, overrides: list[str]) -> str | None:
-        """What runs this trial alone. A sweep's file can set other keys too, so we compare."""
-        if self.runner.data is not None or self.runner.eval_data is not None:
-            return None  # Its rows are in a notebook, where no command can find them.
-        alone = [line for line in overrides if not key_of(line).startswith(_OF_THE_SWEEP)]
-        if self.master.hydra.runtime.choices.get("sweep"):
-            trees: Any = (self._compose(lines) for lines in (overrides, alone))
-            wanted, found = (flatten(OmegaConf.to_container(t, resolve=True)) for t in trees)  # type: ignore[arg-type]
-            differing = [key for key in wanted if key not in found or found[key] != wanted[key]]
-            kept = [key for key in differing if not key.startswith(_OF_THE_SWEEP)]
-            alone += [f"{'' if key in found else '+'}{key}={spell(wanted[key])}" for key in kept]
-        typed = [as_typed(line) for line in alone if key_of(line) != FILE_GROUP]
-        if self._describes_sweep(alone):  # As an experiment's own file may.
-            typed += [f"hydra.sweeper.{key}=null" for key in ("params", "trials")]
-        return (self.runner.arguments or Arguments()).with_overrides(typed)
-
-    def _describes_sweep(self, overrides: list[str]) -> bool:
-        config_name = self.master.hydra.job.config_name
-        hydra = self.loader.load_configuration(config_name, overrides, RunMode.RUN).hydra
-        return bool(hydra.sweeper.params or hydra.sweeper.trials)
-
-
-def _mark_failed(path: Path, message: str) -> None:
-    """For a trial that was refused before it began. Any other has its own summary."""
-    if not hosts.on_main("trial read", lambda: _has_a_result(path)):
-        folder = RunFolder(path)
-        folder.write("", make_folder)
-        folder.start_summary(task="train", status=Status.FAILED, error=message)
-
-
-def _has_a_result(path: Path) -> bool:
-    try:
-        summary = RunFolder(path).summary
-    except DamagedFile:  # The user may yet mend it.
-        return True
-    return summary.is_training_run or summary.status == Status.FINISHED
+    def _untested_winner(self) -> str | None:
+        run = sweep_board(self.path).winner
+        if run is None or run.summary.test or run.summary.weights_removed:
+            return None
+        return run.name if run.summary.split.test and run.summary.task == "train" else None
 
 
 def _remove_if_empty(folder: str) -> None:

@@ -17,6 +17,7 @@ from orpo_exp.errors import EXIT_INTERRUPTED, OrpoError
 from orpo_exp.parallel import stopping
 from orpo_exp.parallel.allocator import release_memory
 from orpo_exp.reporting.trackers import Trial
+from orpo_exp.storage.memo import MEMO_FOLDER, Memo
 from orpo_exp.storage.paths import as_path
 from orpo_exp.tasks.dispatch import run_job
 from orpo_exp.tasks.job import Job, Shared
@@ -43,12 +44,18 @@ class TrialRunner:
             raise OrpoError(
                 "Other sweepers can't name or resume trials. Leave hydra/sweeper as it is."
             )
-        trial, folder = Trial(**HydraConfig.get().sweeper.trial), as_path(composed.run_dir)
+        about, folder = dict(HydraConfig.get().sweeper.trial), as_path(composed.run_dir)
+        orders: dict[str, Any] = {"memo": Memo(folder.parent / MEMO_FOLDER)}
+        orders |= {
+            "rung": about.pop("rung", "") or None,
+            "is_tested": bool(about.pop("is_tested", "")),
+        }
+        trial = Trial(**about)
         if stopping.is_asked():
             return Outcome(EXIT_INTERRUPTED)
         say(f"\n== {folder.name} ({trial.place}): {trial.label}")
         rest = (partial(self.resume_hint, True), trial, self.data, self.eval_data, self.shared)
-        outcome = reporting_errors(lambda: run_job(Job(to_config(composed), *rest)))
+        outcome = reporting_errors(lambda: run_job(Job(to_config(composed), *rest, **orders)))
         if outcome.exit_status == EXIT_INTERRUPTED:
             stopping.requested.set()
             stopping.pass_on()

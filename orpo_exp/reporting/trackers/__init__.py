@@ -36,6 +36,7 @@ class Listed(NamedTuple):
     id: str
     entity: str | None
     project: str | None
+    is_pruned: bool = False
 
 
 class Tracker:

@@ -14,7 +14,6 @@ _CURVES = {
     "Log-probabilities": ("logps/chosen", "logps/rejected"),
     "NLL": ("nll_loss",),
 }
-_RANKED_BY = ("eval/pair_accuracy", "eval/log_odds_chosen")
 
 
 def save_report(
@@ -29,19 +28,29 @@ def save_report(
         project, title=title, width="fluid", **{"entity": entity} if entity else {}
     )
 
+    keys, ranked_by = [_config_key(k.lstrip("+")) for k in about["keys"]], f"eval/{about['metric']}"
+    # With seeds, a setting is one line with a band. A lone setting is the whole of its group.
+    grouping = [f"config.{key}" for key in keys or ["model.path"]] * about["has_seeds"]
+
+    def run_set(name: str, is_pruned: bool) -> Any:
+        return reports.Runset(
+            name=name,
+            entity=report.entity,
+            project=project,
+            filters=f"ID in {[run.id for run in runs if run.is_pruned == is_pruned]!r}",
+            groupby=grouping,
+            order=[reports.OrderBy(reports.SummaryMetric(ranked_by), about["lowest_first"])],
+        )
+
     def grid(panels: list[Any], with_table: bool = False) -> Any:
         for place, panel in enumerate(panels):  # A row is 24 wide.
             width = 24 if with_table else 8
             panel.layout = reports.Layout(
                 x=place * width % 24, y=place * width // 24 * 8, w=width, h=8
             )
-        chosen = reports.Runset(
-            entity=report.entity,
-            project=project,
-            filters=f"ID in {[run.id for run in runs]!r}",
-            order=[reports.OrderBy(reports.SummaryMetric(_RANKED_BY[0]), ascending=False)],
-        )
-        return reports.PanelGrid(runsets=[chosen], panels=panels, hide_run_sets=not with_table)
+        kinds = sorted({run.is_pruned for run in runs})
+        sets = [run_set("Pruned" if is_pruned else "Trials", is_pruned) for is_pruned in kinds]
+        return reports.PanelGrid(runsets=sets, panels=panels, hide_run_sets=not with_table)
 
     def curves(split: str) -> Any:
         return grid(
@@ -53,11 +62,12 @@ def save_report(
             ]
         )
 
-    keys = [key.lstrip("+") for key in about["keys"]] or ["loss.beta", "optim.lr"]
-    axes = [reports.Config(_config_key(key)) for key in keys]
-    axes += [reports.SummaryMetric(name) for name in reversed(_RANKED_BY)]
+    axes = [reports.Config(key) for key in keys or ["loss.beta", "optim.lr"]]
+    axes += [reports.SummaryMetric(x) for x in dict.fromkeys(["eval/log_odds_chosen", ranked_by])]
     columns = [reports.ParallelCoordinatesPlotColumn(metric=axis) for axis in axes]
     report.blocks = [
+        reports.H1("Verdict"),
+        reports.P(about["verdict"]),
         reports.H1("Trials"),
         reports.P(" ".join(about["notes"])),
         grid([reports.ParallelCoordinatesPlot(columns=columns)], with_table=True),

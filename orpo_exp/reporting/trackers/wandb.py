@@ -37,7 +37,10 @@ class WandbTracker(Tracker):
 
     def finish(self, summary: dict[str, Any]) -> None:
         self.run.summary.update({key: summary[key] for key in ("status", "rows", "split")})
-        self.run.finish(exit_code=int(summary["status"] not in ("finished", "interrupted")))
+        if summary["status"] == "pruned" or "pruned" in (self.run.tags or ()):
+            others = [tag for tag in self.run.tags or () if tag != "pruned"]
+            self.run.tags = others + ["pruned"] * (summary["status"] == "pruned")
+        self.run.finish(exit_code=int(summary["status"] in ("diverged", "failed", "running")))
 
 
 @contextmanager

@@ -1,0 +1,226 @@
+"""Halving, shared work, the test set and the disk, in real sweeps of a tiny model."""
+
+import json
+import random
+import shutil
+from collections import Counter, namedtuple
+
+import pytest
+
+import orpo_exp
+from orpo_exp.cli.compose import compose_config
+from orpo_exp.cli.sweep import disk, halving
+from orpo_exp.errors import OrpoError
+from orpo_exp.evaluation import examiner
+from orpo_exp.reporting.metric import Metric
+from orpo_exp.storage.summary import Summary
+from orpo_exp.training.packed.layout import PackedLayout
+from tests.cli.test_sweep import leaderboard, results
+from tests.helpers import (
+    arguments,
+    command,
+    finish,
+    metrics,
+    on_hosts,
+    read_jsonl,
+    run,
+    start,
+    summary,
+    wait_for_step,
+    wandb_records,
+    weights,
+)
+
+JOB = "train.steps=18 train.batch_size=4 data.eval_fraction=0.3 data.test_fraction=0.2"
+GRID = "loss.beta=0.1,1.0 optim.lr=1e-4,1e-3,1e-2 hydra.sweeper.halving=3"
+
+
+def size(folder):
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+
+
+@pytest.fixture(scope="module")
+def halved(model, pairs, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("halved")
+    output = command("-m", *arguments(folder, model, pairs, JOB, GRID, "tracker=wandb"))
+    assert "1 of 6 trials finished, and 5 were pruned" in output
+    assert output.index("Disk: 6 trials") < output.index("== trial_0")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("count", "factor", "rungs"),
+    [
+        (27, 3, [("1/9", 9), ("1/3", 3)]),
+        (4, 3, [("1/9", 2), ("1/3", 1)]),
+        (5, 2, [("1/8", 3), ("1/4", 2), ("1/2", 1)]),
+        (30, 20, [("1/20", 2)]),
+        (1, 3, []),
+        (9, None, []),
+    ],
+)
+def test_rungs(count, factor, rungs):
+    assert halving.rungs(count, factor) == rungs
+
+
+def test_a_setting_goes_on_by_its_seeds_mean_and_one_that_failed_does_not():
+    def seeds(*values):
+        return [Summary(rungs={"1/3": {"pair_accuracy": x}} if x else {}) for x in values]
+
+    settings = [seeds(0.9, 0.1), seeds(0.6, 0.6), seeds(1.0, None), seeds(0.6, 0.6)]
+    settings.append([Summary(status="finished")])
+    assert halving.losers(settings, halving.Rung("1/3", 1), Metric()) == [0, 2, 3]
+
+
+def test_the_best_go_on_and_the_winner_equals_its_run_alone(halved, model, pairs, tmp_path):
+    rows = leaderboard(halved)
+    assert [(r["status"], int(r["steps"])) for r in rows] == [
+        ("finished", 18),
+        ("pruned", 6),
+        *[("pruned", 2)] * 4,
+    ]
+    firsts = [summary(halved / row["trial"])["rungs"]["1/9"] for row in rows]
+    merits = [(found["pair_accuracy"], found["log_odds_chosen"]) for found in firsts]
+    assert min(merits[:2]) > max(merits[2:])
+
+    best, own = halved / rows[0]["trial"], [f"{k}={rows[0][k]}" for k in ("loss.beta", "optim.lr")]
+    alone = run(tmp_path, model, pairs, JOB, *own)
+    assert results(alone) == results(best)
+    assert all((value == weights(best)[name]).all() for name, value in weights(alone).items())
+    for inner in ("checkpoints", "evaluations"):
+        assert {x.name for x in (alone / inner).iterdir()} == {
+            x.name for x in (best / inner).iterdir()
+        }
+
+    last = sorted((halved / rows[-1]["trial"]).glob("wandb/offline-run-*/run-*.wandb"))
+    runs = [r.run for file in last for r in wandb_records(file) if r.HasField("run")]
+    assert len({r.run_id for r in runs}) == 1 and any("pruned" in r.tags for r in runs)
+
+
+def test_only_the_winner_sees_the_test_set_which_nothing_else_has(halved, model, pairs, tmp_path):
+    test, rows = json.loads((halved / "sweep.json").read_text())["test"], leaderboard(halved)
+    assert [bool(summary(halved / row["trial"]).get("test")) for row in rows] == [True] + [
+        False
+    ] * 5
+    best = halved / test["trial"]
+    lines = json.loads((best / "evaluations" / "test.json").read_text())["after"]["scores"]
+    tested, split = {line["row"] for line in lines}, summary(best)["split"]
+    assert not tested & {line["row"] for line in read_jsonl(best / "evaluations" / "0.jsonl")}
+    assert split["train"] + split["eval"] + len(tested) == summary(best)["rows"]["used"]
+    for who, path in (("start", model), ("winner", best / "export")):
+        scores = read_jsonl(run(tmp_path / who, path, pairs, "task=eval") / "scores.jsonl")
+        own = [line["logps/chosen"] for line in scores if line["row"] in tested]
+        assert test[who]["logps/chosen"] == pytest.approx(sum(own) / len(own), rel=1e-5)
+
+
+def test_kills_and_removed_weights_change_no_decision(halved, model, pairs, tmp_path):
+    words = ["-m", *arguments(tmp_path, model, pairs, JOB, GRID, "hydra.sweeper.keep=best")]
+    names, moments = [row["trial"] for row in leaderboard(halved)], random.Random(0)
+    for name, steps in (("trial_3", (1, 2)), (names[1], (3, 6)), (names[0], (7, 18))):
+        process = start(*words)
+        wait_for_step(tmp_path / name, moments.randint(*steps), process)
+        process.kill()
+        finish(process, -9)
+    for _ in range(2):
+        command(*words)
+        assert leaderboard(tmp_path) == leaderboard(halved)
+    assert {x.parent.name for x in tmp_path.glob("*/[bce][ahx][sep]*")} == {names[0]}
+    assert sum(size(tmp_path / name) for name in names[1:]) < size(tmp_path / names[0]) / 5
+    assert "On the test set" in command("task=report", f"run_dir={tmp_path}")
+    with pytest.raises(OrpoError, match="keep=best removed"):
+        run(tmp_path / names[1], model, pairs, "task=export")
+
+
+def test_two_hosts_decide_the_same(halved, model, pairs, tmp_path):
+    on_hosts("-m", *arguments(tmp_path, model, pairs, JOB, GRID))
+    found, expected = (
+        [(r["trial"], r["steps"]) for r in leaderboard(x)] for x in (tmp_path, halved)
+    )
+    assert found == expected
+
+
+def sweep(folder, model, pairs, space, *overrides):
+    words = arguments(folder, model, pairs, *overrides)[3:]
+    return orpo_exp.sweep(pairs, space, model=model, run_dir=folder, overrides=words)
+
+
+def test_a_pruned_trial_goes_on_without_halving_even_with_no_weights(model, pairs, tmp_path):
+    space, job = (
+        {"optim.lr": [1e-4, 1e-2]},
+        "train.steps=4 train.batch_size=4 data.eval_fraction=0.3",
+    )
+    found = sweep(
+        tmp_path / "a", model, pairs, space, job, "hydra.sweeper.halving=2 hydra.sweeper.keep=best"
+    )
+    _, loser = found.leaderboard.to_dict("records")
+    assert loser["status"] == "pruned"
+    assert set(sweep(tmp_path / "a", model, pairs, space, job).leaderboard.status) == {"finished"}
+    alone = run(tmp_path / "b", model, pairs, job, f"optim.lr={loser['optim.lr']}")
+    assert results(tmp_path / "a" / loser["trial"]) == results(alone)
+
+
+def test_a_search_halves_its_settings_with_every_seed(model, pairs, tmp_path):
+    space = {"optim.lr": "tag(log,interval(1e-4,1e-2))", "train.seed": [0, 1]}
+    job = "train.steps=3 train.batch_size=4 data.eval_fraction=0.3 hydra.sweeper.trials=3"
+    found = sweep(tmp_path, model, pairs, space, job, "hydra.sweeper.halving=3").leaderboard
+    assert list(found.status) == ["finished"] * 2 + ["pruned"] * 4
+    assert list(found.groupby("optim.lr").steps.nunique()) == [1] * 3
+
+
+def test_the_start_is_scored_and_asked_once_and_a_judge_ranks(model, pairs, tmp_path, monkeypatch):
+    calls = Counter()
+    for owner, name in ((PackedLayout, "score"), (examiner, "generate")):
+
+        def counted(*given, name=name, real=getattr(owner, name)):
+            calls[name] += 1
+            return real(*given)
+
+        monkeypatch.setattr(owner, name, counted)
+    job = "loss=dpo train.epochs=1 train.batch_size=8 data.eval_fraction=0.3 train.samples=3"
+    job += " generate.max_tokens=6 judge.name=tests.cli.test_halving.judge"
+    space = {"optim.lr": [1e-3, 3e-2], "train.seed": [0, 1]}
+    found = sweep(tmp_path / "a", model, pairs, space, job, "hydra.sweeper.rank_by=answers/reward")
+    # The reference's scores of the training pairs, step 0, and each trial's end.
+    assert calls == {"score": 1 + 1 + 4, "generate": 1 + 4}
+    means = found.leaderboard.groupby("optim.lr", sort=False)["answers/reward"].mean()
+    assert list(means) == sorted(means, reverse=True)
+    alone = run(tmp_path / "b", model, pairs, job, "optim.lr=3e-2 train.seed=1")
+    assert results(alone) == results(tmp_path / "a" / "trial_3")
+    assert metrics(alone, "eval")[0]["answers/reward"] > 0
+
+
+def judge(prompt, answer):
+    return sum(map(ord, answer))
+
+
+@pytest.mark.parametrize("how", ["optim.name=adamw", "optim.name=lion", "model.lora.rank=2"])
+def test_the_estimate_is_near_what_a_trial_takes(how, model, pairs, tmp_path):
+    words = [how, "train.steps=2 train.checkpoint_every=1"]
+    found = disk.trial_size(compose_config(arguments(tmp_path, model, pairs, *words)))
+    run(tmp_path, model, pairs, *words)
+    taken = size(tmp_path / "checkpoints") + size(tmp_path / "export")
+    assert found.least - disk._OTHER_FILES == pytest.approx(taken, abs=1e5)
+
+
+def test_a_sweep_that_cannot_fit_is_refused_first(model, pairs, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(2e7))
+    with pytest.raises(OrpoError, match=r"needs \d+ MB, .* has 20 MB.*keep=best"):
+        sweep(tmp_path, model, pairs, {"loss.beta": list(range(9))})
+    assert [file.name for file in tmp_path.iterdir()] == [".lock"]
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("hydra.sweeper.halving=1", "2 or more"),
+        ("hydra.sweeper.keep=some", "all or best"),
+        ("hydra.sweeper.rank_by=pair_acuracy", "metric: pair_accuracy"),
+        ("hydra.sweeper.rank_by=answers/reward train.samples=2", "needs judge.name"),
+        ("hydra.sweeper.halving=3 task=eval", "is for task=train"),
+        ("data.test_fraction=0.6 data.eval_fraction=0.5", "nothing to train on"),
+    ],
+)
+def test_refusals(words, cause, model, pairs, tmp_path):
+    with pytest.raises(OrpoError, match=cause):
+        sweep(tmp_path, model, pairs, {"loss.beta": [1, 2]}, words)
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,91 @@
+"""Luck must not be crowned: not as a gain, and not as a best seed."""
+
+import csv
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from orpo_exp.reporting import statistics
+from orpo_exp.reporting.metric import Metric
+from orpo_exp.reporting.ranking import rank
+from orpo_exp.reporting.runs import Evidence, Run
+from orpo_exp.reporting.verdict import verdict
+from orpo_exp.reporting.write import write_sweep_report
+from orpo_exp.storage.summary import Summary
+from tests.reporting.folders import make_run, make_sweep
+
+
+def simulated(random, trials, gain=0.0, pairs=60):
+    """Each model sees a pair's true margin through noise of its own."""
+    truth = random.normal(0.1, 0.3, pairs)
+
+    def scores(shift):
+        found = (truth + shift + random.normal(0, 0.3, pairs)).tolist()
+        return {n: {"logps/chosen": x - 3, "logps/rejected": -3} for n, x in enumerate(found)}
+
+    start, runs = scores(0), []
+    for number in range(trials):
+        summary = Summary(status="finished", total_steps=8)
+        run = Run(SimpleNamespace(path=Path(f"trial_{number}"), summary=summary, metrics=[]))
+        end = scores(gain)
+        vars(run).update(config={}, step=8, held_out={}, before=start, after=end, test=None)
+        vars(run).update(start=Evidence({}, start, []), end=Evidence({}, end, []))
+        runs.append(run)
+    return runs
+
+
+@pytest.mark.parametrize("trials", [4, 50])
+def test_where_no_trial_is_better_a_gain_is_claimed_at_most_one_time_in_twenty(trials, monkeypatch):
+    monkeypatch.setattr("orpo_exp.reporting.ranking.chosen_fell", lambda run: False)
+    random = np.random.RandomState(trials)
+    boards = [rank(simulated(random, trials)) for _ in range(100)]
+    assert np.mean([any(s.beats_start for s in b.standings) for b in boards]) <= 0.05
+    assert np.mean([verdict(b).headline.startswith("No trial beats") for b in boards]) >= 0.95
+    # By the bare figures, most of those winners would have looked like gains.
+    assert np.mean([b.standings[0].figures.value > b.starts[0][1].value for b in boards]) > 0.6
+    assert verdict(rank(simulated(random, trials, gain=0.6))).is_gain
+
+
+def test_the_paired_test_is_students_for_values_and_mcnemars_for_hits():
+    gains = np.random.RandomState(0).normal(0.3, 1, 30)
+    student = stats.ttest_rel(gains, 0 * gains, alternative="greater").pvalue
+    assert statistics.chance_of_gain(gains) == pytest.approx(student)
+    assert statistics.chance_of_gain(np.array([1.0, 1, 1, 0, 0, -1])) == pytest.approx(5 / 16)
+    assert statistics.chance_of_gain(np.zeros(5)) == 1
+
+
+def test_seeds_are_repeats_and_a_lucky_one_does_not_win(tmp_path, capsys):
+    moves = {("1.0", "0"): 0.6, ("1.0", "1"): -0.3, ("0.5", "0"): 0.2, ("0.5", "1"): 0.25}
+    trials = [({"loss.beta": b, "train.seed": s}, {"chosen": x}) for (b, s), x in moves.items()]
+    board = write_sweep_report(make_sweep(tmp_path, trials))
+    assert board.winner.name == "trial_3"
+    assert "The best setting is loss.beta=0.5. Over 2 seed(s)" in capsys.readouterr().out
+    rows = list(csv.DictReader((tmp_path / "settings.csv").read_text().splitlines()))
+    assert [(row["loss.beta"], row["seeds"]) for row in rows] == [("0.5", "2"), ("1.0", "2")]
+    values = [s.run.held_out["pair_accuracy"] for s in board.standings[2:]]
+    found = float(rows[1]["mean"]), float(rows[1]["sd"])
+    assert found == pytest.approx((np.mean(values), np.std(values, ddof=1)))
+
+
+def test_a_sweep_of_seeds_alone_names_no_setting(tmp_path):
+    trials = [({"train.seed": str(n)}, {"chosen": n / 10}) for n in (1, 2)]
+    text = str(verdict(write_sweep_report(make_sweep(tmp_path, trials))))
+    assert "no seed is a better one" in text and "train.seed" not in text
+
+
+def test_a_gain_that_the_test_set_does_not_bear_out_is_not_claimed(tmp_path):
+    run = make_run(tmp_path / "run", 0.4, test={"step": 8}, split={"test": 120})
+    run.test = (run.start, run.start)
+    found = verdict(rank([run]))
+    assert "did not hold up" in found.headline and not found.is_gain
+    assert found.reasons[0].startswith("On the test set, 120 examples")
+
+
+def test_any_metric_ranks_and_a_loss_ranks_lowest_first(tmp_path):
+    runs = [make_run(tmp_path / str(n), n / 10, losses=(2, 2, n)) for n in (2, 1, 3)]
+    assert [s.run.name for s in rank(runs, Metric("loss")).standings] == ["1", "2", "3"]
+    assert [s.run.name for s in rank(runs, Metric("+loss")).standings] == ["3", "2", "1"]
+    assert "rank_by takes loss, pair_accuracy" in verdict(rank(runs, Metric("other"))).headline
