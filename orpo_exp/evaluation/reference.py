@@ -36,7 +36,7 @@ def reference_scores(
     memo: Memo,
 ) -> Reference:
     """Scores what the run will meet and the folder lacks. `load` gives the starting weights."""
-    trained = Subset(stream.subset.corpus, stream.met(total_steps))
+    trained = Subset(stream.subset.corpus, np.sort(stream.met(total_steps)))
     with hosts.together("reference read"):  # All have read before process 0 writes.
         known = _stored(folder) or Reference(
             *(np.full((len(s.corpus), 2), np.nan, np.float32) for s in (trained, held_out))

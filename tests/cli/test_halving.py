@@ -169,13 +169,13 @@ def test_a_search_halves_its_settings_with_every_seed(model, pairs, tmp_path):
 
 def test_the_start_is_scored_and_asked_once_and_a_judge_ranks(model, pairs, tmp_path, monkeypatch):
     calls = Counter()
-    for owner, name in ((PackedLayout, "score"), (examiner, "generate")):
 
-        def counted(*given, name=name, real=getattr(owner, name)):
-            calls[name] += 1
-            return real(*given)
+    def count(owner, name):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *given: calls.update([name]) or real(*given))
 
-        monkeypatch.setattr(owner, name, counted)
+    count(PackedLayout, "score")
+    count(examiner, "generate")
     job = "loss=dpo train.epochs=1 train.batch_size=8 data.eval_fraction=0.3 train.samples=3"
     job += " generate.max_tokens=6 judge.name=tests.cli.test_halving.judge"
     space = {"optim.lr": [1e-3, 3e-2], "train.seed": [0, 1]}
@@ -198,8 +198,9 @@ def test_the_estimate_is_near_what_a_trial_takes(how, model, pairs, tmp_path):
     words = [how, "train.steps=2 train.checkpoint_every=1"]
     found = disk.trial_size(compose_config(arguments(tmp_path, model, pairs, *words)))
     run(tmp_path, model, pairs, *words)
+    # A tiny model's files are largely metadata, which the allowance for other files covers.
     taken = size(tmp_path / "checkpoints") + size(tmp_path / "export")
-    assert found.least - disk._OTHER_FILES == pytest.approx(taken, abs=1e5)
+    assert 0 < taken - (found.least - disk._OTHER_FILES) < 2e5
 
 
 def test_a_sweep_that_cannot_fit_is_refused_first(model, pairs, tmp_path, monkeypatch):
