@@ -21,7 +21,7 @@ from orpo_exp.parallel.programs import Programs
 from orpo_exp.types import Weights
 
 _CACHE_BYTES = 2 * 2**30  # On each device.
-_SLOTS = 64  # For each device that has rows of its own.
+_SLOTS = 128  # For each device that has rows of its own.
 _FEW = 8  # Up to so many answers, compiling more shapes would cost more than it saves.
 _STEPS_UNHEARD = 16
 _LEAST_WIDTH = 32
@@ -58,8 +58,8 @@ class Generator:
             if self._room(request) <= 0:
                 yield from (Answer(request.row, sample, []) for sample in request.samples)
             elif request.samples:
-                size = max(len(request.prompt_ids), self.settings.max_tokens, 64)
-                groups.setdefault(0 if is_few else (size - 1).bit_length() // 2, []).append(request)
+                size = max(len(request.prompt_ids), self.settings.max_tokens, 128)
+                groups.setdefault(0 if is_few else (size - 1).bit_length(), []).append(request)
         for _, group in sorted(groups.items()):
             yield from self._run(group, is_few, stream)
 
@@ -117,7 +117,8 @@ class Generator:
             return min(answers, self.settings.batch_size or answers)
         one = jax.tree.leaves(self._compiled.blank.eval_shape(1, width, self.settings.max_tokens))
         size = sum(math.prod(x.shape) * x.dtype.itemsize for x in one) / self.mesh.shape["tensor"]
-        return self._rows * max(1, min(_SLOTS, int(_CACHE_BYTES / size), -(-answers // self._rows)))
+        waves = -(-answers // (self._rows * max(1, min(_SLOTS, int(_CACHE_BYTES / size)))))
+        return self._rows * -(-answers // (self._rows * waves))  # So the last isn't mostly empty.
 
     def _room(self, request: Request) -> int:
         spec = self.architecture.spec

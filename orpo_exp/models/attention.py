@@ -22,14 +22,13 @@ class KeysValues(NamedTuple):
     values: jax.Array
 
     def extended(self, new: "KeysValues", positions: Array) -> "KeysValues":
-        """With one more token a row, at `positions`, [rows]."""
+        """A stack's, with one more token a row, at `positions`, [rows]."""
 
         def write(old: jax.Array, token: jax.Array) -> jax.Array:
-            def into_row(old: jax.Array, token: jax.Array, position: Array) -> jax.Array:
-                return jax.lax.dynamic_update_slice_in_dim(old, token, position, axis=old.ndim - 2)
-
-            rows = old.ndim - 4
-            return jax.vmap(into_row, (rows, rows, 0), rows)(old, token, positions)
+            # With an index for every axis but the last, XLA writes in place and transposes nothing.
+            layer, row, head = jnp.indices(old.shape[:3])
+            at = old.at[layer, row, head, jnp.reshape(positions, (-1, 1))]
+            return at.set(token[..., 0, :], mode="drop", unique_indices=True)
 
         return jax.tree.map(write, self, new)
 
@@ -107,8 +106,7 @@ class SelfAttention(nnx.Module):
         if past is None:
             mixed = attention(query, key, value, view.mask, *how, True, view.fused)
         else:
-            known = past.extended(own, view.mask.query_positions[:, 0])
-            mixed = step_attention(query, *known, view.mask, *how)
+            mixed = step_attention(query, past, own, view.mask, *how)
         mixed = mixed.reshape(len(x), -1)
         return self.out(mixed if self.gate is None else mixed * jax.nn.sigmoid(self.gate(x))), own
 
