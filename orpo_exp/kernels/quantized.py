@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
+from orpo_exp.parallel.mesh import platform
+
 STORED_AS = {"nf4": ("uint8", 2), "int8": ("int8", 1)}  # The codes' type, and weights to a code.
 _BLOCK = 64
 _OUTERMOST = 1 - (1 / 30 + 1 / 32) / 2
@@ -59,6 +61,8 @@ def quantize(values: np.ndarray, kind: str, block: int) -> Quantized:
 
 def _look_up(codes: jax.Array, levels: np.ndarray) -> jax.Array:
     """A tree of choices by the codes' bits, since a TPU is slow to gather."""
+    if platform() == "gpu":  # There each branch would be held whole.
+        return jnp.asarray(levels).at[codes].get(mode="promise_in_bounds")
     if (half := len(levels) // 2) == 0:
         return levels[0]
     return jnp.where(codes & half, _look_up(codes, levels[half:]), _look_up(codes, levels[:half]))
