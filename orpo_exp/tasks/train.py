@@ -130,18 +130,24 @@ def _train(
         )
         state = loop.run()
         if job.rung and not loop.is_finished:
-            _pause(job.rung, loop, folder, evaluation, tracker)
+            _pause(job.rung, loop, folder, evaluation, callbacks, tracker)
         else:
             export_run(folder, checkpoints, config, programs, state.params, inputs.model)
 
 
 def _pause(
-    rung: str, loop: Loop, folder: RunFolder, evaluation: Evaluation, tracker: Tracker
+    rung: str,
+    loop: Loop,
+    folder: RunFolder,
+    evaluation: Evaluation,
+    callbacks: Callbacks,
+    tracker: Tracker,
 ) -> None:
     """No hook sees a rung's own evaluation, so it can't change where or how the run ends."""
     step = loop.step
     if step not in folder.evaluations():
         metrics = evaluation.evaluate(loop.state)
+        metrics |= callbacks.added_at_rung(loop, metrics)
         say(f"Step {step}, held out: {describe(metrics)}")
         folder.log("eval", step, metrics | {"rung": rung})
         tracker.log("eval", step, metrics)

@@ -47,6 +47,13 @@ class Callbacks(Hook):
         elif stop:
             loop.finish_here(stop)
 
+    def added_at_rung(self, loop: Loop, metrics: dict[str, Any]) -> dict[str, Any]:
+        """A sweep may rank by these. A wish to stop is ignored, as the run alone never gets it."""
+        added, _, error = hosts.on_main("callbacks", lambda: self._call(loop, "eval", metrics))
+        if error:
+            raise UserCodeError(error)
+        return added
+
     def _call(self, loop: Loop, split: str, metrics: dict[str, Any]) -> tuple[dict, str, str]:
         """The metrics that they add, any reason to stop, and any error."""
         added: dict[str, Any] = {}

@@ -162,7 +162,9 @@ def test_a_pruned_trial_goes_on_without_halving_even_with_no_weights(model, pair
 def test_a_search_halves_its_settings_with_every_seed(model, pairs, tmp_path):
     space = {"optim.lr": "tag(log,interval(1e-4,1e-2))", "train.seed": [0, 1]}
     job = "train.steps=3 train.batch_size=4 data.eval_fraction=0.3 hydra.sweeper.trials=3"
+    job += " train.callbacks=[tests.cli.test_halving.Doubled] hydra.sweeper.rank_by=doubled_nll"
     found = sweep(tmp_path, model, pairs, space, job, "hydra.sweeper.halving=3").leaderboard
+    assert found["optim.lr"][0] == found["optim.lr"].max()
     assert list(found.status) == ["finished"] * 2 + ["pruned"] * 4
     assert list(found.groupby("optim.lr").steps.nunique()) == [1] * 3
 
@@ -187,6 +189,11 @@ def test_the_start_is_scored_and_asked_once_and_a_judge_ranks(model, pairs, tmp_
     alone = run(tmp_path / "b", model, pairs, job, "optim.lr=3e-2 train.seed=1")
     assert results(alone) == results(tmp_path / "a" / "trial_3")
     assert metrics(alone, "eval")[0]["answers/reward"] > 0
+
+
+class Doubled:
+    def on_eval(self, step, metrics):
+        return {"doubled_nll": 2 * metrics["nll_loss"]}
 
 
 def judge(prompt, answer):

@@ -33,8 +33,9 @@ def merit(seeds: Sequence[Summary], share: str | None, metric: Metric) -> Merit 
         metrics = summary.rungs.get(share or "")
         if metrics is None and summary.status == Status.FINISHED:
             metrics = summary.eval
-        if share and metrics and metric.name not in metrics and summary.status == Status.PAUSED:
-            raise OrpoError(cannot_rank(metric.name, metrics))
+        is_unknown = metrics and not {metric.name, "answers/unjudged"} & metrics.keys()
+        if is_unknown and summary.status == Status.PAUSED:
+            raise OrpoError(cannot_rank(metric.name, metrics or {}))
         if (own := metric.merit(metrics or {})) is None:
             return None
         found.append(own)
