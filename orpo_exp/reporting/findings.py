@@ -54,6 +54,12 @@ def loops(metrics: dict[str, Any]) -> bool:
     return (metrics.get("answers/looping") or 0) >= _MANY
 
 
+def says_nothing(run: Run) -> bool:
+    """A model that stops at once can still rank pairs well."""
+    blank = [not x["answer"].strip() and bool(x["before"].strip()) for x in run.samples]
+    return bool(blank) and sum(blank) / len(blank) >= _MANY
+
+
 def of_answers(before: dict[str, Any], after: dict[str, Any]) -> Iterator[Finding]:
     """From the starting model's metrics, and the tuned one's."""
 
@@ -99,6 +105,12 @@ def findings(run: Run) -> Iterator[Finding]:
     if moved := change(run):
         yield from _of_likelihoods(run, moved)
     yield from of_answers(run.folder.evaluations().get(0, {}), run.held_out if run.step else {})
+    if says_nothing(run):
+        yield Finding(
+            "Answers are empty",
+            "A quarter or more of the answers that had text at the start now have none. Lower "
+            "optim.lr or loss.beta, and check with task=inspect that a prompt's end is marked.",
+        )
     yield from _of_overfitting(run)
     yield from _of_length(run)
     if 0 < len(run.after) < _FEW_PAIRS:

@@ -132,6 +132,9 @@ class Run:
     def curve(self, split: str, name: str) -> np.ndarray:
         """[points, 2]: steps and values."""
         lines = [line for line in self.folder.metrics if line["split"] == split]
+        if split == "eval":
+            rungs = [line for line in self.summary.rungs.values() if line["step"] <= self.steps]
+            lines = [x for _, x in sorted({line["step"]: line for line in rungs + lines}.items())]
         points = [(line["step"], line[name]) for line in lines if line.get(name) is not None]
         return np.array(points, float).reshape(-1, 2)
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from orpo_exp.reporting import statistics
+from orpo_exp.reporting.findings import says_nothing
 from orpo_exp.reporting.metric import ACCURACY
 from orpo_exp.reporting.ranking import Leaderboard, Standing
 from orpo_exp.reporting.runs import Run
@@ -45,6 +46,7 @@ def verdict(board: Leaderboard) -> Verdict:
     if others and not best.beats_start:
         reasons.append(f"On held-out data, {_names(others)} did better than chance explains.")
     reasons += ["Its sample answers loop, so read them first."] * best.looping
+    reasons += ["Many of its sample answers are empty, so read them first."] * says_nothing(winner)
     return Verdict(headline, reasons, is_gain)
 
 

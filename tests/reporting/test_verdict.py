@@ -32,7 +32,7 @@ def simulated(random, trials, gain=0.0, pairs=60):
         run = Run(SimpleNamespace(path=Path(f"trial_{number}"), summary=summary, metrics=[]))
         end = scores(gain)
         vars(run).update(config={}, step=8, held_out={}, before=start, after=end, test=None)
-        vars(run).update(start=Evidence({}, start, []), end=Evidence({}, end, []))
+        vars(run).update(start=Evidence({}, start, []), end=Evidence({}, end, []), samples=[])
         runs.append(run)
     return runs
 
@@ -89,3 +89,11 @@ def test_any_metric_ranks_and_a_loss_ranks_lowest_first(tmp_path):
     assert [s.run.name for s in rank(runs, Metric("loss")).standings] == ["1", "2", "3"]
     assert [s.run.name for s in rank(runs, Metric("+loss")).standings] == ["3", "2", "1"]
     assert "rank_by takes loss, pair_accuracy" in verdict(rank(runs, Metric("other"))).headline
+
+
+def test_a_winner_that_stopped_answering_is_called_out(tmp_path):
+    run = make_run(tmp_path / "run", 0.4)
+    assert "empty" not in str(verdict(rank([run])))
+    lines = [{"step": n, "prompt": "Hi", "answer": text} for n, text in ((0, "Hello"), (8, " "))]
+    run.folder.write_lines("samples.jsonl", lines)
+    assert "answers are empty" in str(verdict(rank([Run(run.folder)])))
