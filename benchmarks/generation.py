@@ -22,7 +22,7 @@ def main() -> None:
     parser.add_argument("--prompts", type=int, default=64)
     parser.add_argument("--samples", type=int, default=4)
     parser.add_argument("--max-tokens", type=int, default=64)
-    parser.add_argument("--batches", type=int, nargs="*", default=[4, 8, 16], help="in prompts")
+    parser.add_argument("--batches", type=int, nargs="*", default=[2, 4, 8], help="in prompts")
     args = parser.parse_args()
     python = args.trl_python or trl_environment()
     with tempfile.TemporaryDirectory() as scratch:
