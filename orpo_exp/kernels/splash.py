@@ -1,11 +1,16 @@
 """Attention on a TPU: Pallas's splash kernel, given our mask as data. It skips empty blocks."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
 from orpo_exp.kernels.mask import Mask
 from orpo_exp.kernels.tiled import ATTENTION_RESULT
+
+# The kernel wants a mask's every entry. A long row's queries go in bands of about this many.
+_MASK_ENTRIES = 8192**2
 
 
 def splash_attention(
@@ -19,15 +24,24 @@ def splash_attention(
     """Self-attention on one device's rows. `interpret` runs the kernel on any machine."""
     length = query.shape[1]
     block = 512 if length >= 1024 else 128  # The kernel takes multiples of 128.
-    spare = -length % block
+    blocks = -(-length // block)
+    bands = -(-blocks // max(1, _MASK_ENTRIES // (blocks * block**2)))
+    band = -(-blocks // bands) * block
     sizes = splash.BlockSizes(block, block, block, block, block, block, block, block)
-    # A query that saw nothing would divide by zero, so the added ones see themselves.
-    visible = jnp.pad(mask.visible(), ((0, 0), (0, spare), (0, spare)))
-    visible |= jnp.eye(length + spare, dtype=bool)
 
-    def one_row(row: int) -> jax.Array:
+    def padded(x: jax.Array) -> jax.Array:
+        return jnp.pad(x, [(0, 0), (0, bands * band - length)] + [(0, 0)] * (x.ndim - 2))
+
+    def attend(
+        mask: Mask, start: "int | jax.Array", queries: jax.Array, keys: jax.Array, values: jax.Array
+    ) -> jax.Array:
+        """One row's queries from `start` on, [heads, band, d], on all its keys."""
+        positions = jax.lax.dynamic_slice_in_dim(mask.query_positions, start, band, axis=1)
+        visible = mask._replace(query_positions=positions).visible(start)
+        # A query that saw nothing would divide by zero, so the added ones see themselves.
+        visible |= start + jnp.arange(band)[:, None] == jnp.arange(bands * band)
         kernel = splash.make_splash_mha_single_device(
-            visible[row][None],
+            visible,
             block_sizes=sizes,
             attn_logits_soft_cap=soft_cap,
             residual_checkpoint_name=ATTENTION_RESULT,
@@ -36,9 +50,25 @@ def splash_attention(
         # Under `jit` this flag would be traced, and the kernel branches on it.
         for name in ("fwd_mask_info", "dq_mask_info", "dkv_mask_info"):
             setattr(kernel, name, getattr(kernel, name)._replace(is_dynamic_mask=None))
-        padding = ((0, 0), (0, spare), (0, 0))
-        inputs = (jnp.pad(x[row].swapaxes(0, 1), padding) for x in (query, key, value))
         with jax.default_matmul_precision("highest" if query.dtype == jnp.float32 else "default"):
-            return kernel(*inputs).swapaxes(0, 1)[:length]
+            return kernel(queries, keys.astype(key.dtype), values.astype(value.dtype))
+
+    def one_row(row: int) -> jax.Array:
+        own = jax.tree.map(lambda x: padded(x[row : row + 1]) if x.ndim else x, mask)
+        queries, *rest = (padded(x[row].swapaxes(0, 1)) for x in (query, key, value))
+        if bands == 1:
+            return attend(own, 0, queries, *rest).swapaxes(0, 1)[:length]
+        wide = [x.astype(jnp.float32) for x in rest]  # So the bands' gradients add up in float32.
+
+        # The backward pass builds each band's mask again, since together they are the whole.
+        @partial(
+            jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names(ATTENTION_RESULT)
+        )
+        def one_band(inputs: tuple[jax.Array, jax.Array]) -> jax.Array:
+            return attend(own, *inputs, *wide).swapaxes(0, 1)
+
+        banded = queries.reshape(len(queries), bands, band, -1).swapaxes(0, 1)
+        results = jax.lax.map(one_band, (jnp.arange(bands) * band, banded))
+        return results.reshape(-1, *query.shape[2:])[:length]
 
     return jnp.stack([one_row(row) for row in range(len(query))])

@@ -1,5 +1,6 @@
 """The tiled operations against their plain definitions, values and gradients."""
 
+import re
 from functools import partial
 
 import jax
@@ -7,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from orpo_exp.kernels import logprobs, tiled
+from orpo_exp.kernels import logprobs, splash, tiled
 from orpo_exp.kernels.attention import plain_attention
 from orpo_exp.kernels.mask import Buckets, Mask, SoftCap, causal_mask
 from orpo_exp.kernels.splash import splash_attention
 from orpo_exp.kernels.triton import triton_attention
+from orpo_exp.models.stacks import REMAT_POLICIES
 from orpo_exp.training.packed.pack import pack
 from orpo_exp.training.packed.row_plan import Microbatch, Shape
 from orpo_exp.types import Example
@@ -65,13 +67,34 @@ def test_tiled_attention(window, adjust, monkeypatch):
     assert_same_value_and_gradients(ours, plain(mask, adjust), *inputs)
 
 
-@pytest.mark.parametrize(("window", "cap", "num_kv_heads"), [(None, None, 2), (40, 2.0, 1)])
-def test_splash_attention_in_interpret_mode(window, cap, num_kv_heads):
+@pytest.mark.parametrize(
+    ("window", "cap", "num_kv_heads", "band"),
+    [(None, None, 2, 384), (40, 2.0, 1, 384), (None, None, 1, 128), (40, 2.0, 2, 256)],
+)
+def test_splash_attention_in_interpret_mode(window, cap, num_kv_heads, band, monkeypatch):
+    monkeypatch.setattr(splash, "_MASK_ENTRIES", band * 384)
     mask = packed_mask(360, 48, window)  # Three blocks, the last of them partly added.
     assert mask.visible()[0, 128:, :128].any()
     ours = partial(splash_attention, mask=mask, soft_cap=cap, interpret=True)
     inputs = normal(*((2, 360, heads, 128) for heads in (4, num_kv_heads, num_kv_heads)), scale=0.4)
     assert_same_value_and_gradients(ours, plain(mask, cap and SoftCap(cap)), *inputs)
+
+
+@pytest.mark.parametrize("remat", ["light", "full"])
+def test_a_long_rows_mask_is_never_whole_in_a_program_lowered_for_a_tpu(remat):
+    length = 32768
+    x = jax.ShapeDtypeStruct((1, length, 2, 128), jnp.bfloat16)
+    mask = Mask(*[jax.ShapeDtypeStruct((1, length), jnp.int32)] * 4)
+
+    @partial(jax.checkpoint, policy=REMAT_POLICIES[remat])
+    def total(x, mask):
+        return splash_attention(x, x, x, mask).sum()
+
+    step = jax.jit(jax.value_and_grad(total))
+    text = jax.export.export(step, platforms=["tpu"])(x, mask).mlir_module()
+    sizes = [np.prod([*map(int, s.split("x"))]) for s in re.findall(r"tensor<([\dx]+)x\D", text)]
+    assert max(sizes) == length**2 / 16
+    assert text.count("@tpu_custom_call") == {"light": 3, "full": 4}[remat]
 
 
 @pytest.mark.parametrize(
