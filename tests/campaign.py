@@ -57,6 +57,13 @@ class StoreFolder:
         self.store.objects[self.prefix + name] = (next(self.store.generations), data)
 
 
+class Unhurried:
+    """Without this callback, a quick machine ends the run before the faults can strike."""
+
+    def on_step(self, step, metrics):
+        time.sleep(0.1)
+
+
 def whole_checkpoints(folder):
     found = (re.fullmatch(r"checkpoints/(\d+)/commit_success.txt", name) for name in folder.names())
     return sorted(int(match[1]) for match in found if match)
@@ -83,7 +90,7 @@ def run_under_faults(folder, model, pairs, expected, faults, seed):
     chance, struck, process = random.Random(seed), Counter(), None
     words = arguments(folder.run_dir, model, pairs, SETTINGS)
     for fault in faults:
-        process = process or start(*words)
+        process = process or start(*words, "train.callbacks=[tests.campaign.Unhurried]")
         newest = max(whole_checkpoints(folder), default=0)
         goal = newest + EVERY * (1 + (fault == "truncate"))
         while fault != "early kill" and process.poll() is None:

@@ -55,7 +55,7 @@ class Inputs:
 
     def check(self, shared: Shared, with_split: bool = True) -> dict[str, Any]:
         """Print the data check, and return it by its fields of the summary."""
-        key = digest_values([self.config.data, self.contents(), with_split])
+        key = digest_values([self.config.data, self._data_contents(), with_split])
         if key in shared.checks:
             say(f"Data: {self.corpus.name}, as checked above.")
             return shared.checks[key]
@@ -90,9 +90,12 @@ class Inputs:
 
     def contents(self) -> dict[str, str | None]:
         """Fingerprints of the model and the data, by the key that chooses each."""
+        return {"model.path": self.model.fingerprint} | self._data_contents()
+
+    def _data_contents(self) -> dict[str, str | None]:
+        """Those that need no weights, which `task=inspect` must not download."""
         chat, subsets = self.chat, (self.train, self.held_out)
         return {
-            "model.path": self.model.fingerprint,
             "data.path": self.corpus.fingerprint,
             "data.eval_path": None if self.eval_corpus is None else self.eval_corpus.fingerprint,
             "data.chat_template": digest_values([chat.choice == "none", chat.template]),

@@ -73,7 +73,7 @@ def check_a_run(model, pairs, tmp_path):
     for name, value in load(store.read("run/export/model.safetensors")).items():
         assert value == pytest.approx(weights(local)[name], abs=1e-3)
     assert json.loads(store.read("run/summary.json"))["status"] == "finished"
-    assert b"<svg" in store.read("run/report.html")
+    assert b'data-figure="train/loss"' in store.read("run/report.html")
     assert {name.split("/")[2] for name in store.objects if "/checkpoints/" in name} == {"12"}
     assert (store.unsupported, store.trigger) == ([], None)
     assert [path.name for path in tmp_path.iterdir()] == ["local"]
