@@ -77,8 +77,8 @@ def run_layers(
         x, traces = jax.lax.scan(partial(run_layers, kinds[:period], functions), x, turns)
         return x, jax.tree.map(lambda y: y.reshape(-1, *y.shape[2:]), traces)
     head, tail = kinds[: period * repeats], kinds[period * repeats :]
-    before = {k: _part(inputs[k], slice(head.count(k))) for k in sorted(set(head))}
-    after = {k: _part(inputs[k], slice(head.count(k), None)) for k in sorted(set(tail))}
+    before = {k: _part(inputs[k], 0, head.count(k)) for k in sorted(set(head))}
+    after = {k: _part(inputs[k], head.count(k), None) for k in sorted(set(tail))}
     x, first = run_layers(head, functions, x, before)
     x, last = run_layers(tail, functions, x, after)
     both = {k: jax.tree.map(_join, first[k], last[k]) for k in first if k in last}
@@ -96,8 +96,13 @@ def _opening_pattern(kinds: tuple[int, ...]) -> tuple[int, int]:
     return max(found, key=lambda pattern: pattern[0] * pattern[1], default=(1, 1))
 
 
-def _part(stack: Any, layers: slice) -> Any:
-    return jax.tree.map(lambda y: y[layers], stack)
+def _part(stack: Any, start: int, stop: int | None) -> Any:
+    def cut(y: jax.Array) -> jax.Array:
+        # JAX can't add a slice's gradient to a ref unless the strides are spelled out.
+        starts = (start,) + (0,) * (y.ndim - 1)
+        return jax.lax.slice(y, starts, (stop or len(y), *y.shape[1:]), (1,) * y.ndim)
+
+    return jax.tree.map(cut, stack)
 
 
 def _join(*parts: jax.Array) -> jax.Array:

@@ -38,6 +38,7 @@ from tests.helpers import (
 )
 
 SMALL = "train.batch_size=4 data.max_rows=4 data.eval_fraction=0"
+PATTERNS = ["0001" * 3, "01011", "0110100", "1000", "012012210"]  # Each layer's kind.
 
 
 def saved_again(path):
@@ -138,7 +139,7 @@ def test_what_is_not_built_is_refused_by_name(changes, message, tmp_path):
         find_model(str(tmp_path))
 
 
-@pytest.mark.parametrize("pattern", ["0001" * 3, "01011", "0110100", "1000", "012012210"])
+@pytest.mark.parametrize("pattern", PATTERNS)
 def test_layers_of_several_kinds_run_in_their_order(pattern):
     kinds = tuple(map(int, pattern))
     numbers = {k: jnp.array([n for n, own in enumerate(kinds) if own == k]) for k in set(kinds)}
@@ -146,6 +147,25 @@ def test_layers_of_several_kinds_run_in_their_order(pattern):
     _, traces = run_layers(kinds, functions, jnp.int32(0), numbers)
     for kind, (turns, called) in traces.items():
         assert turns.tolist() == numbers[kind].tolist() and set(called.tolist()) == {kind}
+
+
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_layers_of_several_kinds_add_their_gradients_in_place(pattern):
+    kinds = tuple(map(int, pattern))
+    factors = {k: jnp.arange(2.0, 2 + kinds.count(k)).reshape(-1, 1) for k in set(kinds)}
+    functions = [lambda x, factor: (x * factor[0], None)] * 3
+    whole, backward = jax.vjp(lambda f: run_layers(kinds, functions, 1.0, f)[0], factors)
+    sums = jax.tree.map(lambda f: jax.new_ref(jnp.ones_like(f)), factors)
+    backward.with_refs(sums)(jnp.ones_like(whole))
+    for kind, own in factors.items():
+        np.testing.assert_allclose(sums[kind][...], 1 + whole / own)
+
+
+def test_lora_trains_a_model_whose_layers_end_off_their_pattern(pairs, tmp_path):
+    model = tiny.write_model(tmp_path / "model", "qwen3_5")
+    lora = "model.lora.rank=2 optim.lr=1e-2 train.steps=3"
+    lines = metrics(run(tmp_path / "run", model, pairs, SMALL, lora))
+    assert lines[-1]["loss"] < lines[0]["loss"]
 
 
 def test_the_program_does_not_grow_with_depth(tmp_path):
