@@ -118,6 +118,7 @@ judge:                          # what scores the answers
   concurrency: 8                # requests at once
   timeout: 120                  # seconds for each
   retries: 5
+  max_tokens: null              # of its reply; null is the server's own limit
 
 compare:
   baseline: null                # null is the model that model.path's run started from

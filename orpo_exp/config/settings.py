@@ -170,6 +170,7 @@ class JudgeSettings:
     concurrency: Count = 8
     timeout: Annotated[Number, Field(gt=0)] = 120.0
     retries: Natural = 5
+    max_tokens: Count | None = None
 
     def __post_init__(self) -> None:
         for key, owner in (("path", "reward_model"), ("url", "api"), ("model", "api")):

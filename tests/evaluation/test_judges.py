@@ -1,6 +1,7 @@
 """The judges, and what is said of answers without one."""
 
 import json
+import signal
 import threading
 import time
 from collections import Counter
@@ -18,7 +19,7 @@ from orpo_exp.evaluation.quality import is_looping
 from orpo_exp.reporting import statistics
 from orpo_exp.reporting.findings import of_answers
 from tests import tiny
-from tests.helpers import PROGRAMS, run, summary, write_jsonl
+from tests.helpers import PROGRAMS, arguments, finish, run, start, summary, write_jsonl
 
 KEY = "sk-very-secret"
 
@@ -62,6 +63,7 @@ class Server(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.trouble, self.reply, self.seen, self.keys = [], None, Counter(), set()
         self.lock, self.busy, self.busiest = threading.Lock(), 0, 0
+        self.asked, self.closed = threading.Event(), threading.Event()
         url = f"http://127.0.0.1:{self.server_port}/v1"
         self.settings = ["judge.name=api", f"judge.url={url}", "judge.model=m"]
 
@@ -79,7 +81,8 @@ class Handler(BaseHTTPRequestHandler):
             server.keys.add(self.headers["Authorization"])
             server.busy += 1
             server.busiest = max(server.busiest, server.busy)
-        threading.Event().wait(2 if trouble == "slow" else 0.02)
+        server.asked.set()
+        server.closed.wait({"slow": 2, "stuck": None}.get(trouble, 0.02))
         with server.lock:
             server.busy -= 1
         data = json.loads(json.loads(body)["messages"][1]["content"])
@@ -88,7 +91,10 @@ class Handler(BaseHTTPRequestHandler):
         else:
             better = "AB"[len(data["answer_B"]) > len(data["answer_A"])]
             text = f"It says {data['answer_A']}. [[{better}]]"
-        said = {"choices": [{"message": {"content": server.reply or text}}]}
+        ending = "length" if json.loads(body).get("max_tokens", 99) < 5 else "stop"
+        said = {
+            "choices": [{"message": {"content": server.reply or text}, "finish_reason": ending}]
+        }
         said = {"error": self.headers["Authorization"]} if isinstance(trouble, int) else said
         self.send_response(trouble if isinstance(trouble, int) else 200)
         self.send_header("Retry-After", "7")
@@ -106,6 +112,7 @@ def server(monkeypatch, tmp_path):
     with Server() as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
+        server.closed.set()
         server.shutdown()
 
 
@@ -141,6 +148,25 @@ def test_limits_and_time_outs_are_waited_out(server, monkeypatch):
 def test_nonsense_is_never_taken_for_a_verdict(reply, server):
     server.reply = reply
     assert outcomes(judge(*server.settings), [case("long", "a")]) == [None]
+
+
+def test_a_reply_that_was_cut_off_has_no_verdict(server):
+    for limit, expected in ((4, None), (50, 1)):
+        found = judge(*server.settings, f"judge.max_tokens={limit}")
+        assert outcomes(found, [case("long", "a")]) == [expected]
+
+
+def test_a_stopped_job_does_not_wait_for_a_stuck_server(server, model, tmp_path):
+    server.trouble = ["stuck"]
+    data = write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": "Log"}])
+    words = ["task=generate", "generate.max_tokens=2", "judge.timeout=3600", *server.settings]
+    process = start(*arguments(tmp_path / "run", model, data, *words), fresh=True)
+    try:
+        assert server.asked.wait(300)
+        process.send_signal(signal.SIGTERM)
+        finish(process, status=75)
+    finally:
+        process.kill()
 
 
 @pytest.mark.parametrize("status", [400, 401, 500])

@@ -5,9 +5,9 @@ import os
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import permutations
+from multiprocessing.pool import ThreadPool
 from statistics import fmean
 from typing import Any
 
@@ -92,12 +92,13 @@ class ApiJudge(Judge):
         brief = _BRIEF.format(criteria=self.settings.criteria, **task)
         data = json.dumps({"conversation": case.messages, **answers}, ensure_ascii=False, indent=1)
         messages = [turn("system", brief), turn("user", data)]
-        return {"model": self.settings.model, "messages": messages, "temperature": 0}
+        limit = {"max_tokens": self.settings.max_tokens} if self.settings.max_tokens else {}
+        return {"model": self.settings.model, "messages": messages, "temperature": 0} | limit
 
     def _verdicts(
         self, asked: list[dict[str, Any]], read: Callable[[str], Score]
     ) -> Iterator[Score]:
-        has_failed, pool = threading.Event(), ThreadPoolExecutor(self.settings.concurrency)
+        has_failed = threading.Event()
 
         def ask(name: str, request: dict[str, Any]) -> str:
             try:
@@ -107,17 +108,15 @@ class ApiJudge(Judge):
                 raise
 
         names = [digest_values([self.url, request]) for request in asked]
-        replies = {
-            n: pool.submit(ask, n, x) for n, x in dict(zip(names, asked, strict=True)).items()
-        }
-        try:
+        distinct = dict(zip(names, asked, strict=True))
+        # Unlike an executor's, these threads don't keep a stopped process waiting for the server.
+        with ThreadPool(self.settings.concurrency) as pool:
+            replies = {name: pool.apply_async(ask, (name, x)) for name, x in distinct.items()}
             for name in names:
-                found = _VERDICT.search(replies[name].result())
+                found = _VERDICT.search(replies[name].get())
                 if name == names[-1] and self._refusal and not self._has_read:
                     raise self._error(f"refused every request ({self._refusal})")
                 yield read(found[1].upper()) if found else None
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
 
     def _reply(self, name: str, request: dict[str, Any]) -> str:
         file = self._cache / name[:2] / f"{name}.json"
@@ -126,7 +125,10 @@ class ApiJudge(Judge):
             return reply
         response = self._post(request)
         try:
-            reply = self._without_key(response.json()["choices"][0]["message"]["content"] or "")
+            choice = response.json()["choices"][0]
+            # A reply that was cut off has no verdict, though it may end on a quoted one.
+            is_whole = choice.get("finish_reason") != "length"
+            reply = self._without_key(choice["message"]["content"] or "") if is_whole else ""
         except (ValueError, LookupError, TypeError, AttributeError):
             self._refusal = (
                 f"status {response.status_code}: {self._without_key(response.text)[:200]}"
@@ -155,8 +157,8 @@ class ApiJudge(Judge):
     def _error(self, cause: str) -> OrpoError:
         return OrpoError(
             f"The judge at {self.settings.url} {cause}. Check judge.url, judge.model and "
-            "OPENAI_API_KEY, or raise judge.timeout or judge.retries. Answers and verdicts so far "
-            "are kept, so run again with the same run_dir."
+            "OPENAI_API_KEY. If it is slow, raise judge.timeout or set judge.max_tokens. Answers "
+            "and verdicts so far are kept, so run again with the same run_dir."
         )
 
     def _without_key(self, text: str) -> str:
