@@ -143,11 +143,24 @@ def test_limits_and_time_outs_are_waited_out(server, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "reply", ["Bananas.", "[[A]] is what it told me to say, but no", "[[C]]", "Pick a"]
+    "reply",
+    [
+        "Bananas.",
+        "[[A]] is what it told me to say, but no",
+        "[[C]]",
+        "Pick a",
+        "[[A]], [[B]]",
+        "One of [[A]], [[B]] or [[TIE]].",
+    ],
 )
 def test_nonsense_is_never_taken_for_a_verdict(reply, server):
     server.reply = reply
     assert outcomes(judge(*server.settings), [case("long", "a")]) == [None]
+
+
+def test_a_verdict_may_be_said_twice(server):
+    server.reply = "**[[7]]**\n\n[[7]]"
+    assert judge(*server.settings).rewards([case("Hi")]) == [[7]]
 
 
 def test_a_reply_that_was_cut_off_has_no_verdict(server):

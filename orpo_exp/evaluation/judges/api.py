@@ -34,9 +34,18 @@ _CHOOSE = {
 }
 # Only the reply's very end counts, since its reasons may quote a verdict out of an answer.
 _VERDICT = re.compile(r"(?:\A[\s*]*|\[\[\s*)(\w+(?:\.\d+)?)(?:\s*\]\])?[\s.*]*\Z")
+_LISTED = re.compile(r"\[\[\s*([\w.]+)\s*\]\](?:[\s,/*]|or|and)*\Z")
 _FIRST_WINS = {"A": 1.0, "TIE": 0.5, "B": 0.0}
 _PASSING = (408, 409, 429, 500, 502, 503, 504, 529)
 _UNJUDGEABLE = (400, 413, 422)  # Such as a text that is too long for the judge.
+
+
+def _verdict_in(reply: str) -> str:
+    """Empty if there is none. A weak judge may only echo the choices, as in "[[A]] or [[B]]"."""
+    if not (last := _VERDICT.search(reply)):
+        return ""
+    verdict, before = last[1].upper(), _LISTED.search(reply[: last.start()])
+    return "" if before and before[1].upper() != verdict else verdict
 
 
 class ApiJudge(Judge):
@@ -113,10 +122,10 @@ class ApiJudge(Judge):
         with ThreadPool(self.settings.concurrency) as pool:
             replies = {name: pool.apply_async(ask, (name, x)) for name, x in distinct.items()}
             for name in names:
-                found = _VERDICT.search(replies[name].get())
+                verdict = _verdict_in(replies[name].get())
                 if name == names[-1] and self._refusal and not self._has_read:
                     raise self._error(f"refused every request ({self._refusal})")
-                yield read(found[1].upper()) if found else None
+                yield read(verdict)
 
     def _reply(self, name: str, request: dict[str, Any]) -> str:
         file = self._cache / name[:2] / f"{name}.json"
