@@ -97,12 +97,8 @@ def _opening_pattern(kinds: tuple[int, ...]) -> tuple[int, int]:
 
 
 def _part(stack: Any, start: int, stop: int | None) -> Any:
-    def cut(y: jax.Array) -> jax.Array:
-        # JAX can't add a slice's gradient to a ref unless the strides are spelled out.
-        starts = (start,) + (0,) * (y.ndim - 1)
-        return jax.lax.slice(y, starts, (stop or len(y), *y.shape[1:]), (1,) * y.ndim)
-
-    return jax.tree.map(cut, stack)
+    # Not `y[start:stop]`: JAX can't add a slice's gradient to a ref unless it has strides.
+    return jax.tree.map(lambda y: jax.lax.slice_in_dim(y, start, stop), stack)
 
 
 def _join(*parts: jax.Array) -> jax.Array:
