@@ -166,8 +166,8 @@ class ApiJudge(Judge):
     def _error(self, cause: str) -> OrpoError:
         return OrpoError(
             f"The judge at {self.settings.url} {cause}. Check judge.url, judge.model and "
-            "OPENAI_API_KEY. If it is slow, raise judge.timeout or set judge.max_tokens. Answers "
-            "and verdicts so far are kept, so run again with the same run_dir."
+            "OPENAI_API_KEY, raise judge.timeout or judge.retries, or set judge.max_tokens. "
+            "Answers and verdicts so far are kept, so run again with the same run_dir."
         )
 
     def _without_key(self, text: str) -> str:
