@@ -23,7 +23,7 @@ model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub name, a folder, an export or an adapter
   revision: null                # a hub branch, tag or commit
   base_path: null               # for an adapter: its base, if not where the adapter says
-  add_tokens: false             # add the template's markers as tokens, and train them
+  add_tokens: null              # add and train the template's markers; null is where it is needed
   dtype: null                   # float32 or bfloat16; null is float32 on a CPU only
   lora:
     rank: 0                     # 0 trains every weight
@@ -39,7 +39,8 @@ data:
   eval_fraction: 0.05           # the share of prompts held out without eval_path
   test_fraction: 0.0            # the share held back from training and every choice, and scored last
   retain_path: null             # plain text to score at each evaluation, to show forgetting
-  max_length: null              # tokens in a prompt plus one answer; null is up to 1024
+  max_length: null              # tokens in a prompt plus one answer; null is what the model
+                                # reads, up to 8192 or what fits
   shuffle: true                 # false keeps the file's order
   chat_template: auto           # auto, none (strings as they are) or a Jinja file
   template_args: {}             # for the template: +data.template_args.enable_thinking=false
@@ -60,7 +61,10 @@ data:
     score: null                 # and a field or a parallel list in which higher is better,
     rank: null                  # or one in which lower is
     tools: null                 # tools' definitions
+    verdict: null               # whether a lone answer is good; none says that no column is
   winner_values: []             # [the winner column's value for a, for b], or [negative,positive]
+  good_values: []               # the verdicts that mean good, such as [4,5]; any other is bad
+  good_from: null               # or the lowest number that does
   label_seed: 0                 # picks the wrong labels for labelled text
   encoding: null                # null detects UTF-8, UTF-16 and Windows-1252
   config: null                  # a hub dataset's config
@@ -70,12 +74,13 @@ data:
 
 loss:
   name: orpo                    # set by the preset, or your own module.function
-  beta: 0.1                     # the preference's weight; for ORPO, the paper's lambda
-  nll_scope: sequence           # sequence (prompt and answer) or response
+  beta: null                    # the preference's weight, ORPO's lambda; null follows the loss
+  nll_scope: null               # sequence (prompt and answer) or response; null follows the loss
+  reference: null               # the reference model of DPO and its kin; null is the start
 
 optim:
   name: adamw                   # adamw, adafactor, lion, or your own module.function
-  lr: 1e-5                      # the peak rate
+  lr: null                      # the peak rate; null follows the loss and LoRA
   schedule: linear              # constant, linear, cosine or inverse_sqrt
   warmup_steps: 0
   weight_decay: 0.0             # biases and norms never decay
@@ -107,7 +112,7 @@ generate:                       # how prompts are answered
   samples: null                 # answers to a prompt; null is 4 to make pairs, and otherwise 1
   temperature: null             # 0 is greedy; null is 0 for one sample, and 1 for several
   top_p: 1.0
-  batch_size: null              # answers written at once; null is up to 64 a device
+  batch_size: null              # answers written at once; null is up to 128 a device
 
 judge:                          # what scores the answers
   name: null                    # your own module.function, reward_model or api

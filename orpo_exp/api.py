@@ -9,7 +9,9 @@ from orpo_exp.cli.compose import compose_config, our_hydra
 from orpo_exp.cli.overrides import key_of, protect, spell
 from orpo_exp.cli.sweep.sweeper import TrialsFailed
 from orpo_exp.cli.sweep.trial import TrialRunner
-from orpo_exp.config.settings import flatten
+from orpo_exp.config.keys import has_mark
+from orpo_exp.config.marks import Mark
+from orpo_exp.config.settings import FROM_PYTHON, flatten
 from orpo_exp.console import warn
 from orpo_exp.data.sources import check_python_data
 from orpo_exp.errors import OrpoError
@@ -47,7 +49,7 @@ def evaluate(
     """Score every pair of `data` with `model`, as `task=eval` does."""
     lines = _for_task("eval", "evaluate", overrides)
     for line in lines:
-        if key_of(line).startswith(_NOT_FOR_EVAL):
+        if has_mark(key_of(line), Mark.ONLY_IN_TRAINING):
             warn(f"{key_of(line)} has no effect on evaluate, which scores all of data as it is.")
     return load_run(_run(*_command(data, None, model, run_dir, lines)).path)
 
@@ -109,17 +111,6 @@ def sweep(
     return load_run(path)
 
 
-_NOT_FOR_EVAL = (
-    "optim.",
-    "export.",
-    "generate.",
-    "judge.",
-    "model.lora.",
-    "data.eval_",
-    "train.callbacks",
-)
-
-
 def _for_task(task: str, function: str, overrides: Overrides) -> list[str]:
     lines = _lines(overrides)
     for line in lines:
@@ -177,7 +168,7 @@ def _command(
             if not key.startswith("data."):
                 raise OrpoError(f"{argument} is a {type(value).__name__}. Give a path or a name.")
             check_python_data(value, argument)
-            value, rows[argument] = f"python:{type(value).__name__}", value
+            value, rows[argument] = f"{FROM_PYTHON}{type(value).__name__}", value
         line = protect(f"{key}={spell(value)}")
         for other in overrides:
             if key_of(other) == key and protect(other) != line:

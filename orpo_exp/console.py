@@ -72,7 +72,8 @@ def warn(text: str) -> None:
 def describe(metrics: dict[str, Any]) -> str:
     names = {"pair_accuracy": "accuracy", "classification_accuracy": "classification accuracy"}
     shares = [f"{title} {metrics[name]:.1%}" for name, title in names.items() if name in metrics]
-    return ", ".join([f"loss {metrics['loss']:.4f}", *shares])
+    loss = [f"loss {metrics['loss']:.4f}"] if "loss" in metrics else []
+    return ", ".join([*loss, *shares])
 
 
 def progress_bar(label: str, unit: str, **options: Any) -> tqdm:

@@ -43,7 +43,12 @@ class Interrupted(Exception):
 
 
 class Outage(Interrupted):
-    """Storage hasn't answered for longer than we wait."""
+    """Storage, or a judge, hasn't answered for longer than we wait."""
+
+
+def outage_seconds() -> float:
+    """How long a bucket or a judge that has stopped answering is waited for."""
+    return float(os.environ.get("ORPO_EXP_OUTAGE_SECONDS") or 600)
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -121,14 +121,14 @@ def user_code(what: str, when: bool = True) -> Iterator[None]:
         yield
     except (OrpoError, Interrupted, SkipRow, StopTraining):
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # A user's sys.exit(0) must not pass for success.
         if not when or is_out_of_memory(error):
             raise
         fault = f"{type(error).__name__}{_place(error)}: {first_line(error).rstrip('.')}"
         raise UserCodeError(f"{what} raised {fault}. Mend it, and run again.") from error
 
 
-def _place(error: Exception) -> str:
+def _place(error: BaseException) -> str:
     """The innermost line of the first file that we called."""
     if isinstance(error, SyntaxError):
         return f" in {error.filename}, line {error.lineno}"

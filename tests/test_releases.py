@@ -102,7 +102,8 @@ def test_every_released_key_and_name_works():
 
 @pytest.mark.parametrize("words", SURFACE["configs"])
 def test_every_released_preset_gives_the_same_settings(words):
-    config = to_config(preview(with_tuning([*words.split(), "run_dir=r"], preview)))
+    composed = preview(with_tuning([*words.split(), "run_dir=r"], preview))
+    config = to_config(composed, composed.hydra)
     found = json.loads(json.dumps(flatten(config.as_dict())))
     # Shares of answers need more of them, and longer ones. No weight depends on either.
     raised = {"train.samples": 8, "generate.max_tokens": 64}

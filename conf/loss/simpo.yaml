@@ -1,3 +1,3 @@
 name: simpo
 nll_scope: response
-gamma: 0.5  # the margin that it asks for
+gamma: null  # the margin that it asks for; null is half of beta

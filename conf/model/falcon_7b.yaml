@@ -2,7 +2,7 @@
 model:
   path: tiiuae/falcon-7b
 optim:
-  lr: 5e-6
+  lr: ${for_full_orpo:5e-6}
 train:
   batch_size: 32
 plan:

@@ -1,13 +1,11 @@
 # @package _global_
-# The ORPO paper's model and recipe. It has no chat template, so messages use the built-in one.
+# The ORPO paper's model and settings. It has no chat template, so messages use the built-in one.
 model:
   path: mistralai/Mistral-7B-v0.1
 data:
   max_length: 2048
-loss:
-  beta: 0.1
 optim:
-  lr: 5e-6
+  lr: ${for_full_orpo:5e-6}
   schedule: inverse_sqrt
   warmup_steps: 200
 train:

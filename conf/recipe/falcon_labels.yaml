@@ -10,10 +10,10 @@ data:
   eval_fraction: 0.2
   max_length: 256
 loss:
-  beta: 1.0
+  beta: ${for_orpo:1.0}
   nll_scope: response  # Learn the labels, and not the texts.
 optim:
-  lr: 3e-4
+  lr: ${for_orpo:3e-4}
 train:
   epochs: 3
   batch_size: 8

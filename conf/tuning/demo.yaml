@@ -4,10 +4,10 @@
 data:
   eval_fraction: 0.14
 loss:
-  beta: 1.0
+  beta: ${for_orpo:1.0}
   nll_scope: response
 optim:
-  lr: 5e-5
+  lr: ${for_full_orpo:5e-5}
   warmup_steps: 2
 train:
   batch_size: 15

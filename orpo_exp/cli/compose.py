@@ -10,19 +10,24 @@ from typing import Any
 
 import yaml
 from hydra import compose, initialize_config_dir
+from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from omegaconf import DictConfig, OmegaConf
 
 from orpo_exp import registry
 from orpo_exp.cli.explain import missing_preset, readable_errors
+from orpo_exp.cli.help import preset_groups
 from orpo_exp.cli.overrides import key_of, literal, protect
 from orpo_exp.cli.sweep.options import UNSWEPT
-from orpo_exp.config.settings import DEMO, Config
+from orpo_exp.config.keys import follows
+from orpo_exp.config.settings import DEMO, Config, flatten
 from orpo_exp.config.validation import parse_config, unknown_key
 from orpo_exp.errors import OrpoError
 from orpo_exp.storage.paths import cache_folder, conf_folder
 
 HYDRA_VERSION = "1.3"
+_BLANK = "orpo_exp_blank"
+_USERS_SOURCES = ("command-line", "hydra.searchpath in command-line")  # As Hydra names them.
 
 
 def _required(*, _node_: Any) -> None:
@@ -30,11 +35,23 @@ def _required(*, _node_: Any) -> None:
     raise ValueError(f"<{_node_._get_full_key(None)} is required>")
 
 
+def _for_orpo(value: Any, *, _root_: Any) -> Any:
+    """A preset's beta suits ORPO. Under another loss the key is unset, and so follows that loss."""
+    return value if _root_.loss.name == "orpo" else None
+
+
+def _for_full_orpo(value: Any, *, _root_: Any) -> Any:
+    """The same for a rate, which LoRA raises too."""
+    return None if _root_.model.lora.rank else _for_orpo(value, _root_=_root_)
+
+
 def _new_name() -> str:
     return f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(2)}"
 
 
 OmegaConf.register_new_resolver("required", _required, replace=True)
+OmegaConf.register_new_resolver("for_orpo", _for_orpo, replace=True)
+OmegaConf.register_new_resolver("for_full_orpo", _for_full_orpo, replace=True)
 OmegaConf.register_new_resolver("cache_folder", lambda: str(cache_folder()), replace=True)
 OmegaConf.register_new_resolver("new_name", _new_name, replace=True, use_cache=True)
 
@@ -54,12 +71,14 @@ def our_hydra() -> Iterator[Any]:
         GlobalHydra.instance().hydra = outer
 
 
-def preview(overrides: Sequence[str], config_dir: str | None = None) -> DictConfig:
+def preview(
+    overrides: Sequence[str], config_dir: str | None = None, config_name: str = "config"
+) -> DictConfig:
     """What these overrides compose to, with Hydra's own keys."""
     folders = [literal(f"file://{os.path.abspath(config_dir)}")] if config_dir else []
     search = [f"hydra.searchpath=[{folder}]" for folder in folders]
     with our_hydra():
-        return compose("config", [*overrides, *search], return_hydra_config=True)
+        return compose(config_name, [*overrides, *search], return_hydra_config=True)
 
 
 def previewer(config_dir: str | None = None) -> Callable[[Sequence[str]], DictConfig]:
@@ -94,18 +113,39 @@ def compose_config(overrides: Sequence[str]) -> Config:
     if launcher != "basic" or getattr(composed.hydra.mode, "name", None) == "MULTIRUN":
         raise OrpoError(f"Hydra's launchers and its MULTIRUN mode are for sweeps. {remedy}")
     with readable_errors():
-        return to_config(composed)
+        return to_config(composed, composed.hydra)
 
 
-def to_config(composed: DictConfig) -> Config:
+def to_config(composed: DictConfig, hydra: Any) -> Config:
+    """`hydra` is Hydra's own part of the config, which has the command's overrides."""
     ours = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
     OmegaConf.copy_cache(composed, ours)
     tree: Any = OmegaConf.to_container(ours, resolve=True, throw_on_missing=True)
     if isinstance(name := tree.get("experiment"), str):  # Hydra found no such group of presets.
         raise missing_preset("experiment", name)
-    config = parse_config(tree)
+    config = parse_config(tree, typed_keys(hydra, flatten(tree)))
     _check_names(config)
     return config
+
+
+def typed_keys(hydra: Any, flat: dict[str, Any]) -> frozenset[str]:
+    """What the command sets, by a key or through a preset or a file. `flat` has the values."""
+    lines = [line for line in hydra.overrides.task if line != "tuning=demo"]  # We add that one.
+    presets = tuple(line for line in lines if key_of(line) in hydra.runtime.choices)
+    own = {key_of(line) for line in lines if line not in presets}
+    sources = [s.path for s in hydra.runtime.config_sources if s.provider in _USERS_SOURCES]
+    of_presets = _keys_of_presets(presets, sources[0] if sources else None) if presets else ()
+    # A preset leaves a key unset with null.
+    return frozenset(own | {k for k in of_presets if flat.get(k) is not None or follows(k) is None})
+
+
+@cache
+def _keys_of_presets(presets: tuple[str, ...], config_dir: str | None) -> list[str]:
+    """Composes the presets over a config that has no keys of its own."""
+    defaults = [*({group: None} for group in preset_groups()), {"override hydra/sweeper": "trials"}]
+    ConfigStore.instance().store(_BLANK, {"defaults": ["_self_", *defaults]})
+    tree: Any = OmegaConf.to_container(preview(presets, config_dir, config_name=_BLANK))
+    return [key for key in flatten(tree) if not key.startswith("hydra.")]
 
 
 def _check_names(config: Config) -> None:

@@ -11,19 +11,15 @@ from omegaconf.errors import OmegaConfBaseException
 
 from orpo_exp.cli.help import preset_groups
 from orpo_exp.cli.overrides import escape_unknown, key_of
-from orpo_exp.config.validation import known_keys
+from orpo_exp.config.keys import follows, known_keys, marked
+from orpo_exp.config.marks import Mark
+from orpo_exp.config.settings import flatten
 from orpo_exp.errors import OrpoError, first_line
+from orpo_exp.storage.paths import as_path
+from orpo_exp.storage.run_folder import open_trial
 
 FILE_GROUP = "experiment_file"
 FILE_OVERRIDE = f"+{FILE_GROUP}=given"
-# A saved config has every key, and would undo a preset that the command line asks for. So such a
-# preset replaces the file's choice in its group: the first of these keys, and the rest with it.
-_CHOICES = {
-    "model": ("path", "revision"),
-    "data": ("path", "config", "revision", "split", "eval_split"),
-    "mesh": ("data", "fsdp", "tensor"),
-    "tracker": ("kind",),
-}
 
 
 def store_experiment(file: str, overrides: Sequence[str]) -> bool:
@@ -35,9 +31,12 @@ def store_experiment(file: str, overrides: Sequence[str]) -> bool:
     defaults = [
         _absolute(entry) for entry in listed if entry not in ("_self_", "config", "/config")
     ]
-    for group, keys in _CHOICES.items():
-        if group in typed and isinstance(tree.get(group), dict):
-            tree[group] = {key: value for key, value in tree[group].items() if key not in keys}
+    # A saved config has every key, and would undo a preset or a loss that the command asks for.
+    replaced = [key for key in marked(Mark.SET_BY_PRESET) if key.partition(".")[0] in typed]
+    for key in (*replaced, *_outdated_defaults(file, tree, typed)):
+        group, _, name = key.partition(".")
+        if isinstance(tree.get(group), dict):
+            tree[group].pop(name, None)
     loss = tree.get("loss")
     if (
         "loss" in typed
@@ -48,6 +47,20 @@ def store_experiment(file: str, overrides: Sequence[str]) -> bool:
     node = {"defaults": [*sorted(defaults, key=_is_override), "_self_"], **tree}
     ConfigStore.instance().store("given", node, group=FILE_GROUP, package="_global_")
     return bool(defaults)
+
+
+def _outdated_defaults(file: str, tree: dict[str, Any], typed: Mapping[str, str]) -> list[str]:
+    """In a run's config, the keys whose values were chosen to suit what the command changes."""
+    folder, flat = as_path(file).parent, flatten(tree)
+    if not (folder / "summary.json").is_file():
+        return []
+    before = flat | {"loss": flat.get("loss.name")}
+    changed = {key for key, value in typed.items() if value != str(before.get(key))}
+    return [
+        key
+        for key, value in open_trial(folder).summary.defaults.items()
+        if flat.get(key) == value and changed.intersection(follows(key) or ())
+    ]
 
 
 def _read(file: str) -> dict[str, Any]:

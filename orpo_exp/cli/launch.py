@@ -1,11 +1,13 @@
 """Hands a command line to Hydra, which calls back with the config of the job or of each trial."""
 
+import argparse
 import os
 import shlex
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
+from unittest.mock import patch
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -46,7 +48,7 @@ class _Task(TrialRunner):
         refuse_sweep(own, "Add -m to run them.", but="rank_by" * (composed.task == "report"))
         is_typed = "hydra.sweeper.rank_by" in map(key_of, own.overrides.hydra)
         rank_by = Options(rank_by=own.sweeper.rank_by).rank_by if is_typed else None
-        run_job(Job(to_config(composed), partial(self.resume_hint, False), rank_by=rank_by))
+        run_job(Job(to_config(composed, own), partial(self.resume_hint, False), rank_by=rank_by))
 
 
 def launch(arguments: Arguments) -> int:
@@ -74,8 +76,16 @@ def _run_hydra(arguments: Arguments, task: _Task) -> None:
     folder = [f"--config-dir={config_dir}"] if config_dir else []
     sys.argv[1:] = [*overrides, *folder, *arguments.flags]
     # A line that is half typed may not compose yet, and then has no completions.
-    with suppress(*[OrpoError] * ("--shell-completion" in arguments.flags)), readable_errors():
+    ignored = (OrpoError,) if "--shell-completion" in arguments.flags else ()
+    with suppress(*ignored), readable_errors(), _unchecked_help():
         hydra.main(str(conf_folder()), "config", version_base=HYDRA_VERSION)(task)()
+
+
+@contextmanager
+def _unchecked_help() -> Iterator[None]:
+    """From Python 3.14 argparse checks each flag's help, and one of Hydra's is not a string."""
+    with patch.object(argparse.ArgumentParser, "_check_help", lambda *_: None, create=True):
+        yield
 
 
 def _is_sweep(arguments: Arguments, overrides: list[str], load: Callable[..., DictConfig]) -> bool:

@@ -5,22 +5,30 @@ import re
 import shlex
 import sys
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
+from orpo_exp.config.marks import Mark
 from orpo_exp.errors import OrpoError
 
-# Their values are text as typed. Hydra would refuse "my data (1).csv", and read 007 as 7.
-_TEXT_KEY = re.compile(
-    r"\+{0,2}(run_dir|model\.(path|base_path|revision)|export\.hub_repo|tracker\.(project|entity|name|group)"
-    r"|data\.(path|eval_path|chat_template|config|revision|split|eval_split|columns\.\w+))"
-)
-_ROOTS = (
-    "task|run_dir|model|data|loss|optim|train|generate|mesh|tracker|export|plan|distributed|hydra"
-)
-_TARGET = rf"\s*(?:(?:{_ROOTS})\b|\.|[\w.]+:)"  # A key, a relative key, or a resolver.
-_INTERPOLATION = re.compile(rf"\$\{{{_TARGET}|\\\$\{{")
-_NOT_A_KEY = re.compile(rf"(?<!\\)\$\{{(?!{_TARGET})")
+_ESCAPED = r"\\\$\{"
+_SWEEP_FUNCTION = re.compile(r"(choice|glob|range|shuffle|sort)\(.*\)")
 _BARE_WORD = re.compile(r"(?!(null|true|false|inf|nan)$)[a-z_][a-z0-9_.]*", re.IGNORECASE)
+
+
+@cache
+def _target() -> str:
+    """A pattern for what may follow `${`: a key, a relative key, or a resolver."""
+    from orpo_exp.config.keys import known_keys  # --help doesn't wait for pydantic.
+
+    roots = "|".join({key.partition(".")[0] for key in known_keys()} | {"hydra"})
+    return rf"\s*(?:(?:{roots})\b|\.|[\w.]+:)"
+
+
+def _is_text_key(key: str) -> bool:
+    from orpo_exp.config.keys import has_mark
+
+    return not key.startswith("~") and has_mark(key.lstrip("+"), Mark.IS_TEXT)
 
 
 def key_of(override: str) -> str:
@@ -29,7 +37,7 @@ def key_of(override: str) -> str:
 
 def escape_unknown(text: str) -> str:
     """`${loss.name}` is an interpolation, and `${x}` only part of a name."""
-    return _NOT_A_KEY.sub(lambda _: "\\${", text)
+    return re.sub(rf"(?<!\\)\$\{{(?!{_target()})", lambda _: "\\${", text)
 
 
 def quote(text: str) -> str:
@@ -72,10 +80,14 @@ def _dotted_name(code: Any) -> str:
 def protect(override: str, sweeping: bool = False) -> str:
     """Quote a path or a name. In a sweep, commas still separate its values."""
     key, is_set, value = override.partition("=")
-    is_meant = value in ("", "null") or value.startswith(("'", '"')) or _INTERPOLATION.search(value)
-    if not is_set or not _TEXT_KEY.fullmatch(key) or is_meant:
+    is_meant = value in ("", "null") or value.startswith(("'", '"'))
+    if not is_set or not _is_text_key(key) or is_meant:
         return override
     is_one = not sweeping or key_of(key) == "run_dir" or os.path.exists(value)
+    if re.search(rf"\$\{{{_target()}|{_ESCAPED}", value):
+        return f"{key}={quote(escape_unknown(value))}" if is_one else override
+    if not is_one and _SWEEP_FUNCTION.fullmatch(value):
+        return override
     values = [value] if is_one else re.split(r",(?![^\[]*\](?:,|$))", value)
     return f"{key}={','.join('null' if item == 'null' else literal(item) for item in values)}"
 

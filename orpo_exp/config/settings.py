@@ -4,37 +4,62 @@ import codecs
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, field, fields
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
 from pydantic.dataclasses import dataclass
 
-from orpo_exp.config.values import Count, Flag, Natural, Number, Paths, Share, Text, Texts, Whole
+from orpo_exp.config.marks import Called, Decides, Follows, Mark, Result
+from orpo_exp.config.tasks import TASKS, Task
+from orpo_exp.config.values import (
+    Count,
+    Flag,
+    Name,
+    Natural,
+    Number,
+    Paths,
+    Place,
+    Share,
+    Text,
+    Texts,
+    Whole,
+)
 from orpo_exp.errors import OrpoError
 
 DEMO = "builtin:demo"
+FROM_PYTHON = "python:"  # It begins the `data.path` of rows that were passed as an object.
 Dtype = Literal["float32", "bfloat16"]
-AnswerTask = Literal["generate", "chat", "compare", "pairs", "iterate"]
-ANSWER_TASKS, PAIRING_TASKS = get_args(AnswerTask), ("pairs", "iterate")
 _STRICT = ConfigDict(extra="forbid")
+
+_TRAINING, _VERDICTS = Decides(Result.TRAINING), Decides(Result.VERDICTS)
+_ANSWERS, _ROUNDS = Decides(Result.ANSWERS), Decides(Result.ROUNDS)
+_BOTH = Decides(Result.TRAINING, Result.ANSWERS)
+_FOLLOWS_LOSS = Follows("loss", "loss.name")
+# One of a hub dataset's parts.
+_Part = Annotated[Text | None, _BOTH, Mark.BY_CONTENT, Mark.OF_DATA_PATH, Mark.SET_BY_PRESET]
 
 
 @dataclass(frozen=True, config=_STRICT)
 class LoraSettings:
-    rank: Natural = 0
-    alpha: Annotated[Number, Field(gt=0)] | None = None
-    targets: Texts = ("all",)
-    frozen_dtype: Literal[Dtype, "int8", "nf4"] | None = None  # None is the compute type.
+    rank: Annotated[Natural, Called("r lora_r")] = 0
+    alpha: Annotated[Annotated[Number, Field(gt=0)] | None, Follows(), Called("lora_alpha")] = None
+    targets: Annotated[Texts, Called("target_modules lora_target_modules")] = ("all",)
+    # None is the compute type.
+    frozen_dtype: Annotated[Literal[Dtype, "int8", "nf4"] | None, _ANSWERS, Follows()] = None
 
 
 @dataclass(frozen=True, config=_STRICT)
 class ModelSettings:
-    path: Text
-    revision: Text | None
-    dtype: Dtype | None
-    lora: LoraSettings
-    add_tokens: Flag = False
-    base_path: Text | None = None
+    path: Annotated[Place, _BOTH, Mark.SET_BY_PRESET, Called("model_name_or_path")]
+    revision: Annotated[Text | None, _BOTH, Mark.BY_CONTENT, Mark.SET_BY_PRESET]
+    dtype: Annotated[Dtype | None, _BOTH, Follows(), Called("bf16 torch_dtype")]
+    lora: Annotated[LoraSettings, _TRAINING, Mark.ONLY_IN_TRAINING]
+    add_tokens: Annotated[
+        Flag | None,
+        _TRAINING,
+        Follows("model", "model.path", "model.lora.rank", "data.chat_template"),
+    ] = None
+    base_path: Annotated[Place | None, _BOTH] = None
 
 
 @dataclass(frozen=True, config=_STRICT)
@@ -55,29 +80,41 @@ class ColumnSettings:
     score: Text | None = None
     rank: Text | None = None
     tools: Text | None = None
+    verdict: Text | None = None
 
 
 @dataclass(frozen=True, config=_STRICT)
 class DataSettings:
-    path: Paths
-    eval_path: Paths | None
-    eval_fraction: Share
-    max_length: Annotated[Whole, Field(ge=2)] | None
-    shuffle: Flag
-    chat_template: Text
-    columns: ColumnSettings
-    winner_values: Texts
-    label_seed: Whole
-    encoding: Text | None
-    config: Text | None
-    revision: Text | None
-    split: Text | None
-    eval_split: Text | None
-    weights: tuple[Annotated[Number, Field(ge=0)], ...] = ()
-    max_rows: Count | None = None
-    template_args: dict[str, Any] = field(default_factory=dict)
-    retain_path: Paths | None = None
-    test_fraction: Share = 0.0
+    path: Annotated[Paths, _BOTH, Mark.SET_BY_PRESET, Called("dataset_name")]
+    eval_path: Annotated[Paths | None, _TRAINING, Mark.OF_DATA_PATH, Mark.ONLY_IN_TRAINING]
+    eval_fraction: Annotated[Share, _TRAINING, Mark.ONLY_IN_TRAINING]
+    max_length: Annotated[
+        Annotated[Whole, Field(ge=2)] | None,
+        _TRAINING,
+        Follows("model", "model.path"),
+        Called("max_prompt_length max_completion_length"),
+    ]
+    shuffle: Annotated[Flag, _TRAINING]
+    chat_template: Annotated[Place, _BOTH]
+    columns: Annotated[ColumnSettings, _TRAINING, Mark.OF_DATA_PATH] = ColumnSettings()
+    winner_values: Annotated[Texts, _TRAINING, Mark.OF_DATA_PATH] = ()
+    good_values: Annotated[Texts, _TRAINING, Mark.OF_DATA_PATH] = ()
+    good_from: Annotated[Number | None, _TRAINING, Mark.OF_DATA_PATH] = None
+    label_seed: Annotated[Whole, _TRAINING] = 0
+    encoding: Annotated[Text | None, _BOTH, Mark.BY_CONTENT, Mark.OF_DATA_PATH] = None
+    config: _Part = None
+    revision: _Part = None
+    split: _Part = None
+    eval_split: Annotated[_Part, Mark.ONLY_IN_TRAINING] = None
+    weights: Annotated[
+        tuple[Annotated[Number, Field(ge=0)], ...], _TRAINING, Mark.OF_DATA_PATH
+    ] = ()
+    max_rows: Annotated[Count | None, _TRAINING, Mark.OF_DATA_PATH] = None
+    template_args: Annotated[dict[str, Any], _BOTH, Called("chat_template_kwargs")] = field(
+        default_factory=dict
+    )
+    retain_path: Annotated[Paths | None, _TRAINING] = None
+    test_fraction: Annotated[Share, _TRAINING] = 0.0
 
     def __post_init__(self) -> None:
         is_split = self.eval_path is None and self.eval_split is None
@@ -87,6 +124,8 @@ class DataSettings:
             )
         if self.weights and not any(self.weights):
             raise OrpoError("data.weights are all 0. Give at least one source a share.")
+        if self.good_values and self.good_from is not None:
+            raise OrpoError("data.good_values and .good_from both say what is good. Give one.")
         if self.columns.score and self.columns.rank:
             raise OrpoError("data.columns.score and .rank both order the answers. Give one.")
         if self.winner_values and len(set(self.winner_values)) != 2:
@@ -103,23 +142,33 @@ class DataSettings:
 
 @dataclass(frozen=True, config=_STRICT)
 class LossSettings:
-    name: Text
-    beta: Annotated[Number, Field(ge=0)]
-    nll_scope: Literal["sequence", "response"]
+    name: Annotated[Name, Mark.NAMES_CODE, Called("loss_type")]
+    beta: Annotated[Number, Field(ge=0), _FOLLOWS_LOSS]
+    nll_scope: Annotated[Literal["sequence", "response"], _FOLLOWS_LOSS]
     options: dict[str, Any]  # The group's other keys, for the loss function.
+    reference: Annotated[Place | None, Called("ref_model")] = None
 
 
 @dataclass(frozen=True, config=_STRICT)
 class OptimSettings:
-    name: Text = "adamw"
-    lr: Annotated[Number, Field(ge=0)] = 1e-5
-    schedule: Literal["constant", "linear", "cosine", "inverse_sqrt"] = "linear"
+    name: Annotated[Name, Mark.NAMES_CODE, Called("optimizer")] = "adamw"
+    lr: Annotated[
+        Number,
+        Field(ge=0),
+        Follows("loss", "loss.name", "model.lora.rank"),
+        Called("learning_rate"),
+    ] = 1e-5
+    schedule: Annotated[
+        Literal["constant", "linear", "cosine", "inverse_sqrt"],
+        Called("lr_scheduler_type scheduler"),
+    ] = "linear"
     warmup_steps: Natural = 0
     weight_decay: Annotated[Number, Field(ge=0)] = 0.0
-    clip_norm: Annotated[Number, Field(ge=0)] = 1.0
-    b1: Share | None = None  # None leaves these three to the optimiser.
-    b2: Share | None = None
-    eps: Annotated[Number, Field(gt=0)] | None = None
+    clip_norm: Annotated[Number, Field(ge=0), Called("max_grad_norm clip_grad")] = 1.0
+    # None leaves these three to the optimiser.
+    b1: Annotated[Share | None, Called("adam_beta1 beta1")] = None
+    b2: Annotated[Share | None, Called("adam_beta2 beta2")] = None
+    eps: Annotated[Annotated[Number, Field(gt=0)] | None, Called("adam_epsilon")] = None
     options: dict[str, Any] = field(default_factory=dict)  # The group's other keys.
 
     @property
@@ -129,22 +178,28 @@ class OptimSettings:
 
 @dataclass(frozen=True, config=_STRICT)
 class TrainSettings:
-    steps: Count | None
-    epochs: Annotated[Number, Field(gt=0)]
-    batch_size: Count
-    microbatch_tokens: Count | None
-    layout: Literal["packed", "padded"]
-    remat: Literal["auto", "none", "light", "full"]
-    eval_every: Natural
-    checkpoint_every: Natural
-    keep_checkpoints: Natural
-    seed: Annotated[Natural, Field(lt=2**32)]
+    steps: Annotated[Count | None, _ROUNDS, Called("max_steps max_training_steps")]
+    epochs: Annotated[Number, Field(gt=0), _ROUNDS, Called("num_train_epochs")]
+    batch_size: Annotated[
+        Count,
+        _TRAINING,
+        Called("per_device_train_batch_size total_batch_size gradient_accumulation_steps"),
+    ]
+    microbatch_tokens: Annotated[Count | None, Mark.PER_LAUNCH]
+    layout: Annotated[Literal["packed", "padded"], Mark.PER_LAUNCH]
+    remat: Annotated[
+        Literal["auto", "none", "light", "full"], Mark.PER_LAUNCH, Called("gradient_checkpointing")
+    ]
+    eval_every: Annotated[Natural, Called("eval_steps evaluation_steps")]
+    checkpoint_every: Annotated[Natural, Called("save_steps")]
+    keep_checkpoints: Annotated[Natural, Called("save_total_limit")]
+    seed: Annotated[Natural, Field(lt=2**32), _BOTH]
     samples: Natural
-    profile: Flag
-    compile_cache: Flag
-    attention: Literal["auto", "fused", "tiled"] = "auto"
-    patience: Count | None = None
-    callbacks: Texts = ()
+    profile: Annotated[Flag, Mark.PER_LAUNCH]
+    compile_cache: Annotated[Flag, Mark.PER_LAUNCH]
+    attention: Annotated[Literal["auto", "fused", "tiled"], Mark.PER_LAUNCH] = "auto"
+    patience: Annotated[Count | None, Called("early_stopping_patience")] = None
+    callbacks: Annotated[Texts, Mark.ONLY_IN_TRAINING] = ()
 
     def __post_init__(self) -> None:
         if self.patience is not None and not self.eval_every:
@@ -153,20 +208,20 @@ class TrainSettings:
 
 @dataclass(frozen=True, config=_STRICT)
 class GenerateSettings:
-    max_tokens: Count = 64
-    temperature: Annotated[Number, Field(ge=0)] = 0.0  # 0 is greedy.
-    top_p: Annotated[Number, Field(gt=0, le=1)] = 1.0
-    batch_size: Count | None = None
-    samples: Count = 1
+    max_tokens: Annotated[Count, _ANSWERS, Follows()] = 64
+    temperature: Annotated[Number, Field(ge=0), _ANSWERS, Follows()] = 0.0  # 0 is greedy.
+    top_p: Annotated[Number, Field(gt=0, le=1), _ANSWERS] = 1.0
+    batch_size: Annotated[Count | None, Mark.PER_LAUNCH] = None
+    samples: Annotated[Count, _ROUNDS, Follows()] = 1
 
 
 @dataclass(frozen=True, config=_STRICT)
 class JudgeSettings:
-    name: Text | None = None
-    path: Text | None = None
+    name: Annotated[Name | None, _VERDICTS, Mark.NAMES_CODE] = None
+    path: Annotated[Place | None, _VERDICTS] = None
     url: Text | None = None
-    model: Text | None = None
-    criteria: Text = "helpful, correct, and faithful to the instructions"
+    model: Annotated[Text | None, _VERDICTS] = None
+    criteria: Annotated[Text, _VERDICTS] = "helpful, correct, and faithful to the instructions"
     concurrency: Count = 8
     timeout: Annotated[Number, Field(gt=0)] = 120.0
     retries: Natural = 5
@@ -189,7 +244,7 @@ class JudgeSettings:
 
 @dataclass(frozen=True, config=_STRICT)
 class CompareSettings:
-    baseline: Text | None = None
+    baseline: Annotated[Place | None, _ANSWERS] = None
 
 
 @dataclass(frozen=True, config=_STRICT)
@@ -246,7 +301,7 @@ class DistributedSettings:
 
 @dataclass(frozen=True, config=_STRICT)
 class TrackerSettings:
-    kind: Text
+    kind: Annotated[Name, Mark.SET_BY_PRESET, Called("report_to use_wandb")]
     project: Text | None
     entity: Text | None
     name: Text | None
@@ -260,8 +315,8 @@ class TrackerSettings:
 class ExportSettings:
     step: Literal["last", "best"] | Count
     dtype: Dtype
-    hub_repo: Text | None = None
-    hub_private: Flag = True
+    hub_repo: Annotated[Text | None, Mark.PER_LAUNCH, Called("hub_model_id push_to_hub")] = None
+    hub_private: Annotated[Flag, Mark.PER_LAUNCH] = True
 
     def __post_init__(self) -> None:
         if self.hub_repo and not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", self.hub_repo, re.ASCII):
@@ -278,23 +333,31 @@ class PlanSettings:
 
 @dataclass(frozen=True, config=_STRICT)
 class Config:
-    task: Literal["train", "inspect", "eval", "export", "plan", "bench", "report", AnswerTask]
-    run_dir: Text
+    task: Annotated[Literal[tuple(TASKS)], Mark.PER_LAUNCH]  # type: ignore[valid-type]
+    run_dir: Annotated[
+        Text,
+        Mark.PER_HOST,
+        Mark.PER_LAUNCH,
+        Mark.NO_SETTING,
+        Called("output_dir save_directory resume_from_checkpoint resume_if_possible"),
+    ]
     model: ModelSettings
     data: DataSettings
-    loss: LossSettings
-    optim: OptimSettings
+    loss: Annotated[LossSettings, _TRAINING]
+    optim: Annotated[OptimSettings, _TRAINING, Mark.ONLY_IN_TRAINING]
     train: TrainSettings
-    mesh: MeshSettings
-    tracker: TrackerSettings
-    export: ExportSettings
-    generate: GenerateSettings
-    distributed: DistributedSettings
-    plan: PlanSettings
+    mesh: Annotated[MeshSettings, Mark.PER_LAUNCH, Mark.SET_BY_PRESET]
+    tracker: Annotated[TrackerSettings, Mark.NO_SETTING]
+    export: Annotated[ExportSettings, Mark.ONLY_IN_TRAINING]
+    generate: Annotated[GenerateSettings, Mark.ONLY_IN_TRAINING]
+    distributed: Annotated[DistributedSettings, Mark.PER_HOST, Mark.PER_LAUNCH, Mark.NO_SETTING]
+    plan: Annotated[PlanSettings, Mark.PER_LAUNCH, Mark.NO_SETTING]
     plugins: Texts = ()
-    judge: JudgeSettings = field(default_factory=JudgeSettings)
+    judge: Annotated[JudgeSettings, Mark.ONLY_IN_TRAINING] = field(default_factory=JudgeSettings)
     compare: CompareSettings = field(default_factory=CompareSettings)
     iterate: IterateSettings = field(default_factory=IterateSettings)
+    # The keys that the command, its file or its presets set. None counts all of them as set.
+    typed: frozenset[str] | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         if "://" in self.run_dir and not re.match(r"gs://[^/]+/[^/]", self.run_dir):
@@ -311,12 +374,12 @@ class Config:
             raise OrpoError(
                 "task=plan needs devices to plan for. Add plan.topology=v5e:4x4 or h100:8."
             )
-        if self.task in PAIRING_TASKS and self.judge.name is None:
+        if self.job_kind.makes_pairs and self.judge.name is None:
             raise OrpoError(
                 f"task={self.task} needs a judge. Set judge.name to your own module.function, "
                 "reward_model or api."
             )
-        if self.task in PAIRING_TASKS and not (
+        if self.job_kind.makes_pairs and not (
             self.generate.samples > 1 and self.generate.temperature
         ):
             raise OrpoError(
@@ -325,12 +388,17 @@ class Config:
             )
 
     @property
-    def needs_devices(self) -> bool:
-        return self.task in ("train", "eval", "export", "bench", *ANSWER_TASKS)
+    def job_kind(self) -> Task:
+        return TASKS[self.task]
+
+    def is_typed(self, key: str) -> bool:
+        """A typed dict, such as `data.template_args={}`, sets every key below it."""
+        return self.typed is None or any(f"{key}.".startswith(f"{k}.") for k in self.typed)
 
     def as_dict(self) -> dict[str, Any]:
         """With the keys that users type."""
         tree = asdict(self)
+        del tree["typed"]
         for group in OPEN_GROUPS:
             tree[group] |= tree[group].pop("options")
         return tree
@@ -350,3 +418,14 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         is_group = isinstance(value, Mapping)
         flat |= flatten(value, f"{prefix}{key}.") if is_group else {f"{prefix}{key}": value}
     return flat
+
+
+def unflatten(flat: Mapping[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in flat.items():
+        *groups, last = key.split(".")
+        node = tree
+        for group in groups:
+            node = node.setdefault(group, {})
+        node[last] = value
+    return tree

@@ -1,14 +1,16 @@
 """From plain dicts to a `Config`. pydantic checks them, and this words its refusals."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import fields, is_dataclass
+from collections.abc import Iterable
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from orpo_exp.config.settings import ANSWER_TASKS, OPEN_GROUPS, PAIRING_TASKS, Config
+from orpo_exp.config.defaults import with_loss_defaults, with_task_defaults
+from orpo_exp.config.keys import follows, keys_called, known_keys
+from orpo_exp.config.settings import OPEN_GROUPS, Config, flatten, unflatten
 from orpo_exp.errors import OrpoError, did_you_mean
 
+_GROUPS_WITH_DEFAULTS = ("loss", "optim", "generate")
 # By pydantic's type of error.
 _WANTED = {
     "int_type": "a whole number",
@@ -25,62 +27,29 @@ _WANTED = {
     "less_than": "a number below {lt:g}",
     "less_than_equal": "a number that is at most {le:g}",
 }
-# What TRL, PEFT and EasyDeL call our keys.
-_THEIR_NAMES = {
-    "model.path": "model_name_or_path",
-    "model.dtype": "bf16 torch_dtype",
-    "model.lora.rank": "r lora_r",
-    "model.lora.alpha": "lora_alpha",
-    "model.lora.targets": "target_modules lora_target_modules",
-    "data.path": "dataset_name",
-    "data.template_args": "chat_template_kwargs",
-    "export.hub_repo": "hub_model_id push_to_hub",
-    "data.max_length": "max_prompt_length max_completion_length",
-    "loss.name": "loss_type",
-    "optim.name": "optimizer",
-    "optim.lr": "learning_rate",
-    "optim.schedule": "lr_scheduler_type scheduler",
-    "optim.clip_norm": "max_grad_norm clip_grad",
-    "optim.b1": "adam_beta1 beta1",
-    "optim.b2": "adam_beta2 beta2",
-    "optim.eps": "adam_epsilon",
-    "train.steps": "max_steps max_training_steps",
-    "train.epochs": "num_train_epochs",
-    "train.batch_size": "per_device_train_batch_size total_batch_size gradient_accumulation_steps",
-    "train.remat": "gradient_checkpointing",
-    "train.eval_every": "eval_steps evaluation_steps",
-    "train.checkpoint_every": "save_steps",
-    "train.keep_checkpoints": "save_total_limit",
-    "train.patience": "early_stopping_patience",
-    "tracker.kind": "report_to use_wandb",
-    "run_dir": "output_dir save_directory resume_from_checkpoint resume_if_possible",
-}
 
 
-def parse_config(tree: dict[str, Any]) -> Config:
+def parse_config(tree: dict[str, Any], typed: frozenset[str] | None = None) -> Config:
     """Whatever can be refused without a file, a download or an import is refused here."""
+    if "typed" in tree:
+        raise unknown_key("typed")
+    tree, filled = dict(tree), unflatten(with_task_defaults(with_loss_defaults(_unset_keys(tree))))
+    for group in _GROUPS_WITH_DEFAULTS:
+        if isinstance(tree.get(group), dict):
+            given = {key: x for key, x in tree[group].items() if (key, x) != ("gamma", None)}
+            tree[group] = given | filled[group]
     grouped = {group: _with_options(tree.get(group), own) for group, own in OPEN_GROUPS.items()}
-    grouped["generate"] = _for_task(tree.get("generate"), tree.get("task"))
     try:
-        return TypeAdapter(Config).validate_python(tree | grouped)
+        return TypeAdapter(Config).validate_python(tree | grouped | {"typed": typed})
     except ValidationError as error:
         raise _refusal(error.errors()) from None
-
-
-def known_keys(kind: Any = Config, prefix: str = "") -> Iterator[str]:
-    for item in fields(kind):
-        if is_dataclass(item.type):
-            yield from known_keys(item.type, f"{prefix}{item.name}.")
-        elif item.name != "options":
-            yield prefix + item.name
 
 
 def suggest_key(key: str, more: Iterable[str] = ()) -> str:
     """A sentence to append, or nothing. `more` are keys besides those that every job has."""
     known = [other for other in (*known_keys(), *more) if other != key]
     last = key.rpartition(".")[2]
-    ours = [ours for ours, theirs in _THEIR_NAMES.items() if last in theirs.split()]
-    ours = ours or [other for other in known if other.rpartition(".")[2] == last]
+    ours = keys_called(last) or [other for other in known if other.rpartition(".")[2] == last]
     return f" Did you mean {' or '.join(ours)}?" if ours else did_you_mean(key, known)
 
 
@@ -95,15 +64,11 @@ def _with_options(group: Any, own: set[str]) -> Any:
     return {key: value for key, value in group.items() if key in own} | {"options": options}
 
 
-def _for_task(group: Any, task: Any) -> Any:
-    """Fills in the generation settings that were left null."""
-    if not isinstance(group, dict):
-        return group
-    found = {"max_tokens": 256} if task in ANSWER_TASKS else {}
-    found |= {"samples": 4} if task in PAIRING_TASKS else {}
-    found |= {key: value for key, value in group.items() if value is not None}
-    several = task in ("generate", *PAIRING_TASKS) and found.get("samples", 1) != 1
-    return {"temperature": float(several)} | found
+def _unset_keys(tree: dict[str, Any]) -> dict[str, Any]:
+    """By dotted keys: those that may be unset, and those that their values follow."""
+    flat = flatten(tree)
+    causes = ("task", "loss.name", "model.lora.rank")
+    return {key: x for key, x in flat.items() if key in causes or follows(key) is not None}
 
 
 def _refusal(faults: list[Any]) -> OrpoError:

@@ -6,6 +6,8 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
+from orpo_exp.config.marks import Mark
+
 
 def _whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value  # As in 1e3.
@@ -43,6 +45,8 @@ Share = Annotated[Number, Field(ge=0, lt=1)]
 Whole = Annotated[int, Field(strict=True), BeforeValidator(_whole)]
 Natural = Annotated[Whole, Field(ge=0)]
 Count = Annotated[Whole, Field(ge=1)]
-Text = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
-Paths = Annotated[Text, BeforeValidator(_paths)]
+Name = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]  # Of code.
+Text = Annotated[Name, Mark.IS_TEXT]
+Place = Annotated[Text, Mark.IS_PATH, Mark.BY_CONTENT, Mark.PER_HOST]  # A path or a hub name.
+Paths = Annotated[Place, BeforeValidator(_paths)]
 Texts = Annotated[tuple[str, ...], BeforeValidator(_texts)]

@@ -4,7 +4,7 @@ import json
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
@@ -31,9 +31,15 @@ INDEX = np.dtype(
         ("full_lengths", np.int32, 3),  # Before any cut.
         ("prompt_hash", np.uint64),
         ("example_hash", np.uint64),
+        ("mirror_hash", np.uint64),  # What `example_hash` would be with the answers swapped.
         ("label", np.int32),  # For labelled text, a place among the facts' labels. Otherwise -1.
     ]
 )
+# These choose the files or the rows that train, or count through the encoder. Any other key of
+# `data`, a new one included, is part of the cache's key.
+_NOT_READING = {"path", "eval_path", "retain_path", "eval_fraction", "test_fraction", "shuffle"}
+_NOT_READING |= {"weights", "max_length", "max_rows", "chat_template", "split", "eval_split"}
+_READING_KEYS = [item.name for item in fields(DataSettings) if item.name not in _NOT_READING]
 _FILES = ("tokens.bin", "index.bin", "skipped.jsonl")
 
 
@@ -129,8 +135,8 @@ def _key(content: Any, encoder: Encoder, settings: DataSettings, needs_pairs: bo
             encoder.backend.to_str(),
             [chat.tokenizer.special_tokens_map, chat.start_ids, encoder.vocab_size],
             [chat.template, chat.wraps_strings, chat.choice == "none", encoder.max_length],
-            [asdict(settings.columns), settings.winner_values, settings.label_seed],
-            [chat.renderer.arguments, settings.encoding, needs_pairs, type(encoder).__name__],
+            [getattr(settings, key) for key in _READING_KEYS],
+            [chat.renderer.arguments, needs_pairs, type(encoder).__name__],
             # A new release, or a researcher's edit, may read the same file differently.
             digest_files(sorted(Path(__file__).parent.rglob("*.py"))),
             users_schemas_fingerprint(),
@@ -190,17 +196,22 @@ def _write(folder: Path, rows: Iterator[Ingested], schemas: list[dict[str, Any]]
                 notes.setdefault(note, {"rows": 0, "first_row": row})["rows"] += 1
             for example in result.examples:
                 lengths = [len(ids) for ids in example]
-                data = np.concatenate(example).tobytes()
-                hashed = xxhash.xxh3_64_intdigest(data, seed=lengths[0] << 32 | lengths[1])
+                prompt, chosen, rejected = example
+                hashes = (_hash(example), _hash(Example(prompt, rejected, chosen)))
                 full = np.maximum(lengths, result.full_lengths)
                 label = -1
                 if result.label is not None:
                     first_seen = (len(labels), example.chosen_ids.tolist())
                     label = labels.setdefault(result.label, first_seen)[0]
-                entry = (table, row, offset, lengths, full, result.prompt_hash, hashed, label)
+                entry = (table, row, offset, lengths, full, result.prompt_hash, *hashes, label)
                 index.write(np.array(entry, INDEX).tobytes())
-                tokens.write(data)
+                tokens.write(np.concatenate(example).tobytes())
                 offset += sum(lengths)
     label_ids = {name: ids for name, (_, ids) in labels.items()}
     facts = CorpusFacts(schemas, notes, sorted(end_ids), label_ids, used_template, _digest(folder))
     write_json(folder / "facts.json", asdict(facts))
+
+
+def _hash(example: Example) -> int:
+    seed = len(example.prompt_ids) << 32 | len(example.chosen_ids)
+    return xxhash.xxh3_64_intdigest(np.concatenate(example).tobytes(), seed=seed)

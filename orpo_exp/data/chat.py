@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from orpo_exp.data.dialogue import Answer, Dialogue, continue_reasoning
+from orpo_exp.data.markers import Markers, has_escape
+from orpo_exp.data.reasoning import opens_reasoning
 from orpo_exp.data.rows import Message, Sample
 from orpo_exp.data.template import ANSWER, QUESTION, Template, model_template
 from orpo_exp.data.tools import tool_names
@@ -20,16 +22,18 @@ PLAIN_TEMPLATE = (
 
 
 LOST_TEXT = "had more after an answer's end token, which was dropped"
+MARKER_AS_TEXT = "held a turn's or an end's marker, which was kept as text"
 
 
 class Rendered(NamedTuple):
     prompt: str
     wholes: list[str]  # The prompt with each answer, up to but not including the end token.
     start_ids: list[int]  # What must come first, unless the text already begins with it.
-    end_ids: list[int]  # Of each answer. A tool call may have its own.
+    end_ids: list[int | None]  # Of each answer. A tool call may have its own, and a cut-off none.
     used_template: bool
     notes: list[str]  # What the data check should count.
     answers: list[Answer]  # Alone, and without end tokens.
+    lost: list[str]  # What followed each answer's end token, where that is taken as the token.
 
 
 class ChatFormat:
@@ -57,6 +61,7 @@ class ChatFormat:
         self.wraps_strings = template is not None and choice != "none"
         self.template = template or ("{{ bos_token }}" if self.start_ids else "") + PLAIN_TEMPLATE
         self.renderer = Template(tokenizer, self.template, arguments or {})
+        self.markers = Markers(tokenizer, self.renderer.plain_turns)
         try:
             self._probe()
         except SkipRow as error:
@@ -82,6 +87,8 @@ class ChatFormat:
 
         before, _, self._after_question = asked.rpartition(QUESTION)
         self._before_question = before[before.rfind(self._end) :] if self._end in before else before
+        lead = whole.rpartition(ANSWER)[0].removeprefix(asked)
+        self.answer_lead = lead if lead.isspace() else ""  # The model writes it before an answer.
         unasked = self.renderer.render(question, ask=False)
         cue = asked.removeprefix(unasked) if asked.startswith(unasked) else ""
         self._prompt_ending = cue.strip() or self._after_question.strip()
@@ -93,40 +100,76 @@ class ChatFormat:
         self._lone_start = bos if whole.count(bos) <= 1 and bos != self.tokenizer.eos_token else ""
 
     def render(self, sample: Sample) -> Rendered:
-        prompt = sample.prompt
-        is_rendered = isinstance(prompt, str) and self.wraps_strings and self._is_rendered(prompt)
-        wants_chat = self.wraps_strings or sample.is_chat or bool(sample.tools)
-        is_chat = isinstance(prompt, list) or (
-            prompt is not None and not is_rendered and wants_chat
-        )
-        templated = is_chat or is_rendered
-        ends = {self.tokenizer.eos_token, self._end} if templated else {self.tokenizer.eos_token}
-        answers, notes = self._answers(sample, ends)
+        if self._is_chat(sample):
+            rendered = self._render_chat(sample)
+        elif self._is_rendered(sample):
+            rendered = self._continue_rendered(sample)
+        else:
+            answers, lost = self._answers(sample, {self.tokenizer.eos_token})
+            text = str(sample.prompt or "")
+            text = f"{sample.system}\n\n{text}" if sample.system else text
+            wholes = [text + answer.text for answer in answers]
+            ends: list[int | None] = [self.eos_id] * len(answers)
+            rendered = Rendered(text, wholes, self.start_ids, ends, False, [], answers, lost)
+        return self._without_false_ends(rendered, sample.stopped)
 
-        if is_chat:
-            arguments = (sample.template_args or {}) | (
-                {"tools": sample.tools} if sample.tools else {}
-            )
-            dialogue = Dialogue(self.renderer, self._messages(sample), **arguments)
-            ended = [self._ended(dialogue.continued(answer), answer) for answer in answers]
-            wholes, end_ids = [dialogue.prompt + text for text, _ in ended], [n for _, n in ended]
-            return Rendered(
-                dialogue.prompt, wholes, [], end_ids, True, notes + dialogue.notes, answers
-            )
-        text = str(prompt or "")
-        if is_rendered:
-            if any(a.tool_calls for a in answers) or any(
-                n not in text for n in tool_names(sample.tools)
-            ):
-                raise SkipRow(
-                    "the row has tools, but its prompt is already rendered; give messages"
-                )
-            wholes = [text + continue_reasoning(text, a, notes) + self._before_end for a in answers]
-            start, end_ids = self._template_start_ids, [self.end_id] * len(answers)
-            return Rendered(text, wholes, start, end_ids, True, notes, answers)
-        text = f"{sample.system}\n\n{text}" if sample.system else text
-        wholes, end_ids = [text + answer.text for answer in answers], [self.eos_id] * len(answers)
-        return Rendered(text, wholes, self.start_ids, end_ids, False, notes, answers)
+    def _render_chat(self, sample: Sample) -> Rendered:
+        escape = self.markers.escape
+        answers, lost = self._answers(sample, {self.tokenizer.eos_token, self._end}, is_text=True)
+        answers = [Answer(*map(escape, answer)) for answer in answers]
+        arguments = (sample.template_args or {}) | ({"tools": sample.tools} if sample.tools else {})
+        dialogue = Dialogue(self.renderer, escape(self._messages(sample)), **escape(arguments))
+        ended = [self._ended(dialogue.continued(answer), answer) for answer in answers]
+        wholes = [dialogue.prompt + text for text, _ in ended]
+        notes = dialogue.notes + [MARKER_AS_TEXT] * any(map(has_escape, wholes))
+        ends: list[int | None] = [end_id for _, end_id in ended]
+        return Rendered(dialogue.prompt, wholes, [], ends, True, notes, answers, lost)
+
+    def _continue_rendered(self, sample: Sample) -> Rendered:
+        answers, lost = self._answers(sample, {self.tokenizer.eos_token, self._end})
+        text, notes = str(sample.prompt), list[str]()
+        has_calls = any(answer.tool_calls for answer in answers)
+        if has_calls or any(name not in text for name in tool_names(sample.tools)):
+            raise SkipRow("the row has tools, but its prompt is already rendered; give messages")
+        wholes = [text + continue_reasoning(text, a, notes) + self._before_end for a in answers]
+        ends: list[int | None] = [self.end_id] * len(answers)
+        return Rendered(text, wholes, self._template_start_ids, ends, True, notes, answers, lost)
+
+    def _without_false_ends(self, rendered: Rendered, stopped: tuple[bool, ...]) -> Rendered:
+        """An answer that ran out of room is trained as far as it got, and is never ended."""
+        for place, answer in enumerate(rendered.answers):
+            if stopped[place]:
+                continue
+            rendered.end_ids[place] = None
+            rendered.notes.append("had an unfinished answer, which gets no end token")
+            if opens_reasoning(rendered.prompt) and not answer.reasoning:
+                rendered.wholes[place] = rendered.prompt + answer.text
+            elif rendered.used_template:
+                rendered.wholes[place] = rendered.wholes[place].removesuffix(self._before_end)
+        return rendered
+
+    def shorter_samples(self, sample: Sample) -> list[Sample]:
+        """The sample without its oldest exchange, without the two oldest, and so on. The system
+        turn and the last question always stay."""
+        prompt = sample.prompt
+        if isinstance(prompt, list):
+            roles = [message["role"] for message in prompt]
+            starts = [
+                at
+                for at in range(1, len(roles))
+                if roles[at] == "user" and roles[at - 1] not in ("user", "system")
+            ]
+            system = [(at, message) for at, message in enumerate(prompt) if roles[at] == "system"]
+            return [
+                sample._replace(prompt=[m for at, m in system if at < start] + prompt[start:])
+                for start in starts
+            ]
+        header = self._before_question.removeprefix(self._end).lstrip()
+        header = header.removeprefix(self._lone_start)
+        if not (header and prompt and self._is_rendered(sample)):
+            return []
+        starts = [found.start() for found in re.finditer(re.escape(header), prompt)]
+        return [sample._replace(prompt=prompt[: starts[0]] + prompt[at:]) for at in starts[1:]]
 
     def missing_markers(self) -> list[str]:
         """The template's markers that the tokenizer would spell in pieces."""
@@ -142,30 +185,43 @@ class ChatFormat:
         prompt = prompt.removesuffix(self._after_question)
         return prompt.rpartition(self._before_question)[2] if self._before_question else prompt
 
-    def _is_rendered(self, prompt: str) -> bool:
-        return bool(self._prompt_ending) and prompt.rstrip().endswith(self._prompt_ending)
+    def _is_chat(self, sample: Sample) -> bool:
+        if not isinstance(sample.prompt, str):
+            return sample.prompt is not None
+        wants_chat = self.wraps_strings or sample.is_chat or bool(sample.tools)
+        return wants_chat and not self._is_rendered(sample)
 
-    def _answers(self, sample: Sample, ends: set[str]) -> tuple[list[Answer], list[str]]:
-        """The answers without start and end tokens of their own."""
+    def _is_rendered(self, sample: Sample) -> bool:
+        prompt, ending = sample.prompt, self._prompt_ending
+        may_be = isinstance(prompt, str) and self.wraps_strings and bool(ending)
+        return may_be and str(prompt).rstrip().endswith(ending)
+
+    def _answers(
+        self, sample: Sample, ends: set[str], is_text: bool = False
+    ) -> tuple[list[Answer], list[str]]:
+        """The answers without start and end tokens of their own, and what followed each one's end.
+
+        With `is_text`, only a marker that closes an answer is its end token.
+        """
         end = "|".join(map(re.escape, sorted(ends)))
         named = {"the chosen answer": sample.chosen, "the rejected answer": sample.rejected}
         if sample.rejected is None:
             named = {"the text" if sample.prompt is None else "the answer": sample.chosen}
-        answers, lost_text = [], False
+        answers, lost = [], []
         for (what, answer), extra in zip(named.items(), sample.extras or ({}, {}), strict=False):
-            answer = str(answer).removeprefix(self._lone_start)
-            if sample.prompt is None:  # In plain text, end tokens may separate documents.
-                while (bare := answer.rstrip()).endswith(self.tokenizer.eos_token):
-                    answer = bare.removesuffix(self.tokenizer.eos_token)
+            answer, rest = str(answer).removeprefix(self._lone_start), list[str]()
+            if sample.prompt is None or is_text:  # In plain text, end tokens separate documents.
+                while closing := next(filter(answer.rstrip().endswith, ends), None):
+                    answer = answer.rstrip().removesuffix(closing)
             else:
                 answer, *rest = re.split(end, answer)
-                lost_text = lost_text or any(piece.strip() for piece in rest)
-            if re.search(end, extra.get("reasoning", "")):
-                raise SkipRow(f"the reasoning of {what} holds an end token")
+                if re.search(end, extra.get("reasoning", "")):
+                    raise SkipRow(f"the reasoning of {what} holds an end token")
             if not (answer.strip() or any(extra.values())):
                 raise SkipRow(f"{what} is {'only white space' if answer else 'empty'}")
             answers.append(Answer(answer, **extra))
-        return answers, [LOST_TEXT] * lost_text
+            lost.append("".join(rest).strip())
+        return answers, lost
 
     def _messages(self, sample: Sample) -> list[Message]:
         prompt = sample.prompt

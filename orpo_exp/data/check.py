@@ -35,6 +35,7 @@ def check_corpus(corpus: Corpus) -> DataCheck:
     index = corpus.index
     full = index["full_lengths"]
     pairs = full[full[:, 2] > 0]
+    reversed_rows = _reversed_rows(index)
     several = corpus.sources if len(corpus.sources) > 1 else []
     more: dict[str, Any] = (
         {"sources": {s.name: check_corpus(s) for s in several}} if several else {}
@@ -50,6 +51,8 @@ def check_corpus(corpus: Corpus) -> DataCheck:
             if lengths.any()
         },
         duplicates=len(index) - len(np.unique(index["example_hash"])),
+        contradictions=len(reversed_rows),
+        contradicting_rows=reversed_rows[:20],
         chosen_longer=float((pairs[:, 1] > pairs[:, 2]).mean()) if len(pairs) else None,
         chosen_shorter=float((pairs[:, 1] < pairs[:, 2]).mean()) if len(pairs) else None,
         notes=corpus.facts.notes,
@@ -57,9 +60,15 @@ def check_corpus(corpus: Corpus) -> DataCheck:
     )
 
 
-def check_split(train: Subset, held_out: Subset, test: Subset, weights: Sequence[float]) -> Split:
-    shared = np.intersect1d(train.index["prompt_hash"], held_out.index["prompt_hash"])
+def check_split(
+    train: Subset, held_out: Subset, test: Subset, given: Subset, weights: Sequence[float]
+) -> Split:
+    """`given` is all of the evaluation's data, and `held_out` the part that it scores."""
+    shared = np.intersect1d(train.index["prompt_hash"], given.index["prompt_hash"])
     found = Split(train=len(train), eval=len(held_out), prompts_in_both=len(shared))
+    if len(shared):
+        found.left_out = len(given) - len(held_out)
+        found.eval_was_trained_on = not found.left_out
     if len(test):
         found.test = len(test)
     if len(train.corpus.sources) > 1:
@@ -96,6 +105,12 @@ def print_corpus_check(name: str, check: DataCheck) -> None:
     lengths = (f"{part} {'/'.join(map(str, n.values()))}" for part, n in check.lengths.items())
     say(f"  tokens      {', '.join(lengths)} (median/95%/longest, before cuts)")
     say(f"  duplicates  {check.duplicates:,} repeat an earlier example, and are kept")
+    if check.contradictions:
+        rows_text = ", ".join(f"row {a} against {b}" for a, b in check.contradicting_rows[:5])
+        say(
+            f"  reversed    {check.contradictions:,} contradict an earlier pair, whose answers "
+            f"they swap, and are kept ({rows_text})"
+        )
     for note, found in check.notes.items():
         say(f"  note        {found['rows']:,} row(s) {note} (first: row {found['first_row']})")
     if check.chosen_longer is not None and check.chosen_shorter is not None:
@@ -108,8 +123,9 @@ def print_corpus_check(name: str, check: DataCheck) -> None:
 
 
 def print_split_check(check: Split) -> None:
+    name = "to evaluate" if check.eval_was_trained_on else "held out"
     say(
-        f"  split       {check.train:,} to train on, {check.eval:,} held out, "
+        f"  split       {check.train:,} to train on, {check.eval:,} {name}, "
         f"{check.prompts_in_both:,} prompt(s) in both"
         + f"; {check.test:,} held back for the test"
         * bool(check.test)
@@ -119,8 +135,21 @@ def print_split_check(check: Split) -> None:
             f"  mixture     {name}: {own['train']:,} to train on, {own['eval']:,} held out, "
             f"{own['drawn']:,} drawn an epoch"
         )
-    if check.prompts_in_both:
-        warn("prompts that occur in both training and evaluation flatter the held-out figures.")
+    if check.left_out:
+        say(f"  left out    {check.left_out:,} of the evaluation's, whose prompts are trained on")
+    if check.eval_was_trained_on:
+        warn(
+            "the evaluation's prompts are trained on, so its figures are not held out, and give "
+            "no verdict. Point data.eval_path at other prompts, or set it to null."
+        )
+
+
+def _reversed_rows(index: np.ndarray) -> list[list[int]]:
+    """Each pair that occurred before with its answers swapped, as [row, the earlier row]."""
+    hashes, firsts = np.unique(index["example_hash"], return_index=True)
+    at = np.searchsorted(hashes, index["mirror_hash"]).clip(max=len(hashes) - 1)
+    is_reversed = (hashes[at] == index["mirror_hash"]) & (firsts[at] < np.arange(len(index)))
+    return np.stack([index["row"], index["row"][firsts[at]]], axis=1)[is_reversed].tolist()
 
 
 def _was_cut(corpus: Corpus) -> np.ndarray:

@@ -69,7 +69,9 @@ def load_sources(
             refusals.append(refusal)
     if not loaded:
         raise refusals[0]
-    plain = replace(settings, columns=ColumnSettings(), winner_values=())
+    plain = replace(
+        settings, columns=ColumnSettings(), winner_values=(), good_values=(), good_from=None
+    )
     parts = [
         loaded.get(n) or load_corpus(s, encoder, plain, needs_pairs) for n, s in enumerate(sources)
     ]

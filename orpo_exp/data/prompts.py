@@ -2,19 +2,22 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
 from orpo_exp.config.settings import DataSettings
-from orpo_exp.data.rows import Cells, Message, Sample, Table, TokenSample
+from orpo_exp.data.rows import Cells, Message, Sample, Table, TokenSample, as_structure, column_key
 from orpo_exp.data.schemas import SAMPLE_ROWS, Context, recognise
-from orpo_exp.data.schemas._columns import Columns, Reader, override
-from orpo_exp.data.schemas._prompts import find_prompt, reader
+from orpo_exp.data.schemas._columns import Column, Columns, Reader, override
+from orpo_exp.data.schemas._exports import plain_cells
+from orpo_exp.data.schemas._prompts import find_prompt, is_turn_list, reader
 from orpo_exp.data.sources import Source
 from orpo_exp.data.tokenize import prompt_hash
 from orpo_exp.data.turns import make_sample, turn
 from orpo_exp.errors import OrpoError, SkipRow
 
+LATER_TURN = "a later turn of the user"
 _ANY_ANSWER = {"answer": "Yes"}  # The readers and the templates want one, and it is never used.
 
 
@@ -54,6 +57,10 @@ class Prompts(NamedTuple):
     name: str
     kept: list[Prompt]
     skipped: list[dict[str, Any]]  # Each one's origin and `reason`.
+
+    @property
+    def turns_left_out(self) -> int:
+        return sum(prompt.sample.notes.count(LATER_TURN) for prompt in self.kept)
 
     def without(self, reason_of: Callable[[Prompt], str | None]) -> "Prompts":
         reasons = [(prompt, reason_of(prompt)) for prompt in self.kept]
@@ -103,7 +110,7 @@ def _rows(
     sources: list[Source], settings: DataSettings, decode: Callable[..., str]
 ) -> Iterator[tuple[str, int, Sample | SkipRow]]:
     for source in sources:
-        context = Context(source.open(), settings, needs_pairs=False)
+        context = Context(source.open(), settings, needs_pairs=False, reads_prompts=True)
         for name, table in zip(source.table_names, context.tables, strict=False):
             readers = _readers(table, context)
             for number, row in enumerate(table.rows(), 1):
@@ -116,15 +123,31 @@ def _readers(table: Table, context: Context) -> list[Reader]:
     rows, found = list(islice(table.rows(), SAMPLE_ROWS)), []
     with suppress(OrpoError):
         found += [schema[1]] if (schema := recognise(table, context)) else []
-    columns = Columns(table.name, rows, context)
+    columns = Columns(table.name, [r._replace(cells=plain_cells(r.cells)) for r in rows], context)
+    questions = columns.overrides.get("prompt") or columns.by_key.get("turns")
+    if questions and columns.mostly(questions, is_turn_list):
+        read = reader(columns, questions.require, lambda _: _ANY_ANSWER)
+        return [partial(_first_question, questions, read)]
     if prompt := find_prompt(columns):
-        found.append(reader(columns, prompt, lambda _: _ANY_ANSWER))
+        read = reader(columns, prompt, lambda _: _ANY_ANSWER)
+        found.append(lambda cells: read(plain_cells(cells)))
     if rows and not found:
-        names = [column.name for column in columns.by_key.values()] or ["NAME"]
-        raise columns.error(
-            "no column holds prompts", f"Name it, as in {override('prompt', names[0])}."
-        )
+        prose = next(filter(columns.could_be_answers, [*columns.free(), *columns.nested()]), None)
+        remedy = "Add a column named prompt, or name one with data.columns.prompt."
+        if prose is not None:
+            remedy = f"If this one does, add {override('prompt', prose.name)}"
+        raise columns.error("no column holds prompts", remedy)
     return found
+
+
+def _first_question(column: Column, read: Reader, cells: Cells) -> Sample | TokenSample:
+    """MT-Bench lists a user's turns. The later ones would need the model's own answers."""
+    if not is_turn_list(value := column.require(cells)):
+        return read(cells)
+    first, *later = as_structure(value)
+    own = {name: x for name, x in cells.items() if column_key(str(name)) != column.key}
+    sample = read(own | {column.name: first})
+    return sample._replace(notes=(LATER_TURN,) * len(later))  # type: ignore[call-arg]
 
 
 def _read(
@@ -142,5 +165,7 @@ def _read(
             refusal = skip
             continue
         if isinstance(sample.prompt, list) or (sample.prompt or "").strip():
-            return sample._replace(chosen=_ANY_ANSWER["answer"], rejected=None, extras=())
+            return sample._replace(
+                chosen=_ANY_ANSWER["answer"], rejected=None, extras=(), stopped=(True,)
+            )
     return refusal

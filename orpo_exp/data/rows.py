@@ -13,9 +13,22 @@ from typing import Any, NamedTuple
 from orpo_exp.errors import OrpoError, SkipRow
 
 MAX_ROW_CHARS = 4_000_000  # About a million tokens.
+MAX_DEPTH = 100  # Of lists and objects inside each other.
+_MESSAGES = re.compile(r"""\s*\[?\s*\{.*["'](role|from)["']\s*:""", re.DOTALL)
+_CONTENT_KEYS = {"content", "value", "text", "parts", "tool_calls"}
 
+_NESTED = (dict, list, tuple)
 Cells = Mapping[str, Any]
 Message = dict[str, Any]  # `role`, `content`, and any reasoning and tool calls.
+
+
+_ROLES = {
+    "system": ("system", "developer"),
+    "user": ("user", "human", "prompter"),
+    "assistant": ("assistant", "gpt", "bot", "model", "chatgpt", "ai", "function_call"),
+    "tool": ("tool", "observation", "function", "ipython"),
+}
+ROLE_OF = {alias: role for role, aliases in _ROLES.items() for alias in aliases}
 
 
 class Number(str):
@@ -50,6 +63,7 @@ class Sample(NamedTuple):
     extras: tuple[Message, ...] = ()  # Each answer's `reasoning` and `tool_calls`, if any has some.
     tools: list[Any] | None = None  # Their definitions.
     template_args: dict[str, Any] | None = None
+    stopped: tuple[bool, ...] = (True, True)  # False for an answer that ran out of room.
 
 
 class TokenSample(NamedTuple):
@@ -58,6 +72,7 @@ class TokenSample(NamedTuple):
     prompt: list[int]
     chosen: list[int]
     rejected: list[int] | None
+    stopped: tuple[bool, ...] = (True, True)
 
 
 @lru_cache(maxsize=4096)
@@ -71,6 +86,23 @@ def too_large(table: str, place: str) -> OrpoError:
         f"{table}, {place}: this row is over the limit of {MAX_ROW_CHARS:,} characters. "
         "Look for a missing quote or line break there, or split the row."
     )
+
+
+def too_deep(table: str, place: str) -> OrpoError:
+    return OrpoError(
+        f"{table}, {place}: this row is nested too deeply, past the limit of {MAX_DEPTH} levels. "
+        "Flatten or remove it."
+    )
+
+
+def is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        nested = [x.values() if isinstance(x, dict) else x for x in level if isinstance(x, _NESTED)]
+        if not nested:
+            return False
+        level = [item for items in nested for item in items]
+    return True
 
 
 def size_of(value: Any) -> int:
@@ -101,9 +133,21 @@ def as_structure(value: Any) -> Any:
         return value
     for parse in (json.loads, _python_literal):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            if isinstance(found := parse(value), list | dict):
+            if isinstance(found := parse(value), list | dict) and not is_too_deep(found):
                 return found
     return value
+
+
+def as_messages(value: Any) -> Any:
+    """A cell stays text, unless it spells out messages, as JSON or as pandas writes them."""
+    if not isinstance(value, str) or not _MESSAGES.match(value):
+        return value
+    found = as_structure(value)
+    turns = found.get("messages", found) if isinstance(found, dict) else found
+    first = turns[0] if isinstance(turns, list) and turns else turns
+    if not isinstance(first, dict) or not first.keys() & _CONTENT_KEYS:
+        return value
+    return found if str(first.get("role", first.get("from"))).lower() in ROLE_OF else value
 
 
 def _python_literal(text: str) -> Any:

@@ -18,7 +18,7 @@ from orpo_exp.config.values import listed_paths
 from orpo_exp.console import notice, warn
 from orpo_exp.data.containers import SUFFIXES, data_suffix, open_table
 from orpo_exp.data.containers.arrow import checked_row, dataset_table
-from orpo_exp.data.rows import Row, Table, column_key
+from orpo_exp.data.rows import Row, Table, column_key, is_too_deep, too_deep
 from orpo_exp.data.schemas import is_column
 from orpo_exp.errors import OrpoError, Unavailable, did_you_mean, first_line
 from orpo_exp.storage.ownership import is_ours
@@ -41,6 +41,7 @@ class Source:
     open: Callable[[], list[Table]]
     has_splits: bool = False
     most_rows: int | None = None
+    by_name: "tuple[Source, Source] | None" = None  # Its files for training, and those to hold out.
 
 
 def find_sources(data: Any, settings: DataSettings, held_out: bool = False) -> list[Source]:
@@ -58,6 +59,22 @@ def find_sources(data: Any, settings: DataSettings, held_out: bool = False) -> l
     sources = [find_source(name, settings, held_out) for name in names]
     most = None if held_out else settings.max_rows
     return [_first_rows(source, most) for source in sources] if most else sources
+
+
+def split_by_name(
+    sources: list[Source], most_rows: int | None
+) -> tuple[list[Source], list[Source]]:
+    """The sources without their files for validation or testing, and the files to hold out."""
+    trained, held_out = [], []
+    for source in sources:
+        if source.by_name is None:
+            trained.append(source)
+            continue
+        own, held = source.by_name
+        notice(f"of {source.name}, training takes only {', '.join(own.table_names[:5])}.")
+        trained.append(_first_rows(own, most_rows) if most_rows else own)
+        held_out.append(held)
+    return trained, held_out
 
 
 def _first_rows(source: Source, most: int) -> Source:
@@ -93,10 +110,10 @@ def find_source(data: Any, settings: DataSettings, held_out: bool = False) -> So
     if path.is_file():
         return _from_files(name, {name: path}, settings)
     if path.is_dir():
-        return _from_files(name, _data_files(key, name, list(path.rglob("*")), path), settings)
+        return _from_many(name, _data_files(key, name, list(path.rglob("*")), path), settings)
     if re.search(r"[*?\[]", name):
         matches = [Path(match) for match in glob.glob(str(path), recursive=True)]
-        return _from_files(name, _data_files(key, name, matches, None), settings)
+        return _from_many(name, _data_files(key, name, matches, None), settings)
     is_local = data_suffix(path) in SUFFIXES or ("/" in name and path.parent.is_dir())
     if is_local or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         siblings = map(str, path.parent.iterdir()) if path.parent.is_dir() else ()
@@ -123,16 +140,21 @@ def _data_files(key: str, name: str, found: list[Path], folder: Path | None) -> 
         )
     if others := [path.name for path in visible if path not in files]:
         notice(f"{len(others)} file(s) in {name} are not data, such as {others[0]}.")
-    places = {
-        path: str(path.relative_to(folder) if folder else path.name).lower() for path in files
-    }
-    tests = [path for path in files if _HELD_OUT.search(places[path])]
-    if tests and any("train" in place for place in places.values()):
-        warn(
-            f"{key} takes every file in {name}, {tests[0].name} too. To hold that one out, point "
-            f"data.path at the training files and set data.eval_path={tests[0]}."
-        )
     return {str(path): path for path in files}
+
+
+def _from_many(name: str, files: dict[str, Path], settings: DataSettings) -> Source:
+    """Beside a file named for training, those named for testing must not be trained on."""
+    root = Path(os.path.commonpath([path.parent for path in files.values()]))
+    places = {label: str(path.relative_to(root)).lower() for label, path in files.items()}
+    held = {k: files[k] for k, x in places.items() if _HELD_OUT.search(x) and "train" not in x}
+    source = _from_files(name, files, settings)
+    if not held or not any("train" in place for place in places.values()):
+        return source
+    trained = {label: path for label, path in files.items() if label not in held}
+    held = {label: path for label, path in held.items() if "test" not in places[label]} or held
+    splits = (_from_files(name, trained, settings), _from_files(", ".join(held), held, settings))
+    return replace(source, by_name=splits)
 
 
 def _from_files(name: str, files: dict[str, Path], settings: DataSettings) -> Source:
@@ -246,6 +268,8 @@ def _from_python(data: Any, argument: str) -> Source:
 
     def rows() -> Iterator[Row]:
         for number, item in enumerate(data, 1):
+            if is_too_deep(item):
+                raise too_deep(name, f"row {number}")
             yield checked_row(
                 name, number, {"text": item} if isinstance(item, str) else _plain(item)
             )

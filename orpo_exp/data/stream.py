@@ -47,6 +47,12 @@ def split(corpus: Corpus, eval_fraction: float) -> tuple[Subset, Subset]:
     return Subset(corpus, np.flatnonzero(~held_out)), Subset(corpus, np.flatnonzero(held_out))
 
 
+def unseen(held_out: Subset, train: Subset) -> Subset:
+    """The part whose prompts training never meets. If there is none, all of it."""
+    is_new = ~np.isin(held_out.index["prompt_hash"], train.index["prompt_hash"])
+    return Subset(held_out.corpus, held_out.places[is_new]) if is_new.any() else held_out
+
+
 def hold_back(train: Subset, held_out: Subset, test_fraction: float) -> tuple[Subset, Subset]:
     """(training, test). It takes the hash's other end, so the held-out prompts stay the same."""
     prompts = train.index["prompt_hash"]
@@ -81,6 +87,12 @@ class Stream:
 
     def batch(self, step: int) -> list[Example]:
         return self.subset.corpus.examples(self.places(step))
+
+    def first_steps(self, steps: int) -> dict[int, int]:
+        """For each prompt that so many steps draw, by its hash, the step that first does."""
+        last = steps if self.weights else min(steps, self.steps_per_epoch)
+        hashes = self.subset.corpus.index["prompt_hash"]
+        return {h: n for n in range(last, 0, -1) for h in hashes[self.places(n)].tolist()}
 
     def met(self, steps: int) -> np.ndarray:
         """The places that so many steps draw, each once."""

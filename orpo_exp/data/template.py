@@ -1,7 +1,7 @@
 """A chat template, run as transformers runs it at inference."""
 
 import inspect
-import re
+import json
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime
@@ -9,13 +9,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from orpo_exp.data.markers import markers_in
 from orpo_exp.data.rows import Message
 from orpo_exp.data.turns import REASONING_FIELDS, turn
 from orpo_exp.errors import OrpoError, SkipRow, first_line
 
 TODAY = datetime(2025, 1, 1)  # A template that prints the date must not change the tokens daily.
 QUESTION, ANSWER, REASONING = "PROBE-QUESTION", "PROBE-ANSWER", "PROBE-REASONING"
-_MARKER = re.compile(r"<[|\uff5c][^\s<>]+>|<[^\s<>]+\|>|</?[a-z]+_[a-z_]+>|\[/?[A-Z_]{3,}\]|</?s>")
 
 
 class Template:
@@ -58,14 +58,17 @@ class Template:
 
     def markers(self) -> list[str]:
         """What it prints around plain turns that looks like a token of its own."""
-        turns, text = (
-            [turn("user", QUESTION), turn("assistant", ANSWER), turn("user", QUESTION)],
-            "",
-        )
+        return markers_in(self.plain_turns)
+
+    @cached_property
+    def plain_turns(self) -> str:
+        """Some conversations without reasoning or tools, rendered."""
+        turns = [turn("user", QUESTION), turn("assistant", ANSWER), turn("user", QUESTION)]
+        text = ""
         for messages in (turns, [turn("system", QUESTION), *turns]):
             with suppress(SkipRow):
                 text += self.render(messages, ask=True) + self.render(messages[:-1], ask=False)
-        return list(dict.fromkeys(_MARKER.findall(text)))
+        return text
 
     def _shows(self, text: str, messages: list[Message]) -> bool:
         with suppress(SkipRow):
@@ -92,6 +95,28 @@ def _with_fixed_date(template: str) -> str:
     codes = [f"%{code}" for code in (*"aAbBcdDeFHIjmMpSTwxXyYzZ", "-d", "-m")]
     filled = "".join(f" | replace('{code}', '{TODAY.strftime(code)}')" for code in codes)
     return "{% macro strftime_now(format) %}{{ format" + filled + " }}{% endmacro %}" + template
+
+
+def with_default_arguments(template: str, arguments: Mapping[str, Any]) -> str:
+    """A template that gives these values to the arguments that its caller leaves out."""
+    defaults = "".join(
+        f"{{% if {name} is not defined or {name} is none %}}"
+        f"{{% set {name} = {_jinja_literal(value)} %}}{{% endif %}}"
+        for name, value in arguments.items()
+        if name.isidentifier()
+    )
+    if defaults and template[:1].isspace():  # Jinja would trim white space after a block.
+        defaults += '{{ "" }}'
+    return template if template.startswith(defaults) else defaults + template
+
+
+def _jinja_literal(value: Any) -> str:
+    if isinstance(value, Mapping):
+        items = (f"{_jinja_literal(key)}: {_jinja_literal(x)}" for key, x in value.items())
+        return f"{{{', '.join(items)}}}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_jinja_literal, value))}]"
+    return "none" if value is None else json.dumps(value, ensure_ascii=False)
 
 
 def model_template(tokenizer: Any) -> str | None:

@@ -2,19 +2,22 @@
 
 import re
 import unicodedata
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import xxhash
-from tokenizers import Tokenizer
 
 from orpo_exp.data.chat import LOST_TEXT, ChatFormat, Rendered
+from orpo_exp.data.reasoning import opens_reasoning, split_reasoning
 from orpo_exp.data.rows import Sample, TokenSample, shared_length
 from orpo_exp.errors import SkipRow
 from orpo_exp.types import Example
 
 Ids = list[int]
+Cut = Callable[[Ids, Ids, Ids], tuple[Ids, Ids, Ids]]  # Of a prompt and its two answers.
 
 _INVISIBLE = re.compile("[\x00-\x08\x0e-\x1f\xa0\u200b\ufeff]")
 
@@ -38,9 +41,7 @@ class Encoded(NamedTuple):
 class Encoder:
     def __init__(self, chat: ChatFormat, max_length: int, vocab_size: int) -> None:
         self.chat, self.max_length, self.vocab_size = chat, max_length, vocab_size
-        self.backend = Tokenizer.from_str(chat.tokenizer.backend_tokenizer.to_str())
-        self.backend.no_padding()  # A tokenizer.json can have these switched on.
-        self.backend.no_truncation()
+        self.backend = chat.markers.backend
         # Text is split at such a token before anything else, so no token reaches across it.
         end = self.backend.get_added_tokens_decoder().get(chat.end_id)
         self._barrier = end.content if end and not (end.normalized or end.single_word) else None
@@ -92,11 +93,11 @@ class Encoder:
             for text, start in zip(rendered, starts, strict=True)
             for piece in (text.prompt, *(whole[start:] for whole in text.wholes))
         ]
-        encodings = iter(self.backend.encode_batch_fast(pieces, add_special_tokens=False))
+        encodings = iter(self.chat.markers.encode(pieces))
         for text, start in zip(rendered, starts, strict=True):
-            prompt = next(encodings).ids
+            prompt = next(encodings)
             shared = prompt[: -1 - prompt[::-1].index(self.chat.end_id)] if start else []
-            yield [prompt, *(shared + next(encodings).ids for _ in text.wholes)]
+            yield [prompt, *(shared + next(encodings) for _ in text.wholes)]
 
     def _last_shared_barrier(self, text: Rendered) -> int:
         if self._barrier is None:
@@ -108,11 +109,50 @@ class Encoder:
     def _from_text(self, sample: Sample, text: Rendered, tokens: list[Ids]) -> Encoded:
         prompt, *answers = self._parts(text, tokens)
         notes = [*sample.notes, *_oddities(sample, text)]
-        examples, lengths = self._fit(prompt, answers, split=sample.prompt is None)
+        cut_to_fit = partial(self._cut_conversation, sample, text) if text.used_template else None
+        examples, lengths = self._fit(prompt, answers, sample.prompt is None, cut_to_fit)
         if len(examples) > 1:
             notes.append("were split into windows")
-        hashed, end_ids = prompt_hash(sample), [answer[-1] for answer in answers]
+        if any(text.lost):
+            notes.append(LOST_TEXT)
+            lost = [*map(len, self.chat.markers.encode(text.lost)), 0]
+            lengths = (lengths[0], lengths[1] + lost[0], lengths[2] + lost[1])
+        end_ids = [end_id for end_id in text.end_ids if end_id is not None]
+        hashed = prompt_hash(sample)
         return Encoded(examples, lengths, hashed, end_ids, text.used_template, notes, sample.label)
+
+    def _cut_conversation(
+        self, sample: Sample, text: Rendered, prompt: Ids, chosen: Ids, rejected: Ids
+    ) -> tuple[Ids, Ids, Ids]:
+        """What is left is a prompt that inference could send, so only whole exchanges go."""
+        window, longest = self.max_length, max(len(chosen), len(rejected))
+        if len(prompt) <= self._room_beside(longest) and longest <= window:
+            return prompt, chosen, rejected
+        is_opened = opens_reasoning(text.prompt)
+        # A cut would cost these answers their final part.
+        uncuttable = [
+            len(ids)
+            for ids, answer in zip((chosen, rejected), text.answers, strict=False)
+            if answer.tool_calls or _has_reasoning(answer.inline(), is_opened)
+        ]
+        budget = self._room_beside(max([min(longest, window // 2), *uncuttable]))
+        if len(prompt) > budget and (shorter := self.chat.shorter_samples(sample)):
+            at = bisect_left(shorter, True, key=lambda s: len(self.prompt_ids(s)) <= budget)
+            text = self.chat.render(shorter[min(at, len(shorter) - 1)])
+            prompt, chosen, rejected = [*self._parts(text, next(self._tokenise([text]))), []][:3]
+        room = self._room_beside(len(prompt))
+        if len(prompt) > window or room < max(1, min(longest, window // 4)):
+            raise SkipRow(f"the question leaves its answers no room in data.max_length={window}")
+        if max(uncuttable, default=0) > room:
+            raise SkipRow(
+                f"a cut to data.max_length={window} would lose the final answer after its "
+                "reasoning, or a part of a tool call"
+            )
+        return prompt, chosen[:room], rejected[:room]
+
+    def _room_beside(self, length: int) -> int:
+        """For a prompt beside an answer of this length, or for an answer beside such a prompt."""
+        return self.max_length - length
 
     def _parts(self, text: Rendered, tokens: list[Ids]) -> list[Ids]:
         """The prompt, and each answer with its end token."""
@@ -128,15 +168,12 @@ class Encoder:
             ]
             shared = len(prompt)
         ended = zip(wholes, text.end_ids, strict=True)
-        return [prompt[:shared], *([*whole[shared:], end_id] for whole, end_id in ended)]
+        return [prompt[:shared], *(_ended(whole[shared:], end_id) for whole, end_id in ended)]
 
     def _continuation(self, text: str) -> Ids:
         """The ids of a text in mid-sequence. At a start, some tokenizers would add a space."""
         for anchor in ("\n", ".", "0", "a", ""):
-            before, both = (
-                self.backend.encode(t, add_special_tokens=False).ids
-                for t in (anchor, anchor + text)
-            )
+            before, both = self.chat.markers.encode([anchor, anchor + text])
             if both[: len(before)] == before:
                 break
         return both[len(before) :]
@@ -151,13 +188,18 @@ class Encoder:
             end = next((at for at, token in enumerate(ids) if token in ends), None)
             if not ids or (end == 0 and sample.rejected is not None):
                 raise SkipRow(f"the {('chosen', 'rejected')[place]} answer is empty")
-            if end is None:
+            if end is None and sample.stopped[place]:
                 answers[place] = [*ids, self.chat.end_id]
                 notes.append("had an answer with no end token, so one was added")
-            elif end < len(ids) - 1 and sample.rejected is not None:
+            elif end is not None and end < len(ids) - 1 and sample.rejected is not None:
                 answers[place] = ids[: end + 1]
                 notes.append(LOST_TEXT)
         examples, lengths = self._fit(sample.prompt, answers, split=False)
+        lengths = (
+            lengths[0],
+            max(lengths[1], len(sample.chosen)),
+            max(lengths[2], len(sample.rejected or ())),
+        )
         is_text = len(sample.prompt) <= 1 and sample.rejected is None
         hashed = _hash(repr(sample.chosen if is_text else sample.prompt))
         return Encoded(examples, lengths, hashed, [self.chat.end_id], False, list(set(notes)))
@@ -168,7 +210,7 @@ class Encoder:
         return ids if ids[: len(start)] == start else start + ids
 
     def _fit(
-        self, prompt: Ids, answers: list[Ids], split: bool
+        self, prompt: Ids, answers: list[Ids], split: bool, cut_to_fit: Cut | None = None
     ) -> tuple[list[Example], tuple[int, int, int]]:
         start_id = self.chat.eos_id if self.chat.bos_id is None else self.chat.bos_id
         if not prompt:  # Something must predict the answer's first token.
@@ -187,7 +229,7 @@ class Encoder:
             return [_example(*part, []) for part in parts], (0, 0, 0)
         if chosen == rejected:
             raise SkipRow("the two answers are the same")
-        kept = self._cut(prompt, chosen, rejected, start_id)
+        kept = (cut_to_fit or partial(self._cut, start_id=start_id))(prompt, chosen, rejected)
         if kept[1] == kept[2]:
             raise SkipRow(
                 f"the two answers are the same once cut to data.max_length={self.max_length}"
@@ -214,16 +256,22 @@ class SeparateEncoder(Encoder):
             for text in rendered
             for piece in (text.prompt, *(a.inline() for a in text.answers))
         ]
-        encodings = iter(self.backend.encode_batch_fast([p.removesuffix(end) for p in pieces]))
+        pieces = [piece.removesuffix(end) for piece in pieces]
+        encodings = iter(self.chat.markers.encode(pieces, add_special_tokens=True))
         for text in rendered:
-            yield [next(encodings).ids for _ in range(1 + len(text.answers))]
+            yield [next(encodings) for _ in range(1 + len(text.answers))]
 
     def _as_sent(self, text: Rendered, ids: Ids) -> Ids:
         return ids
 
     def _parts(self, text: Rendered, tokens: list[Ids]) -> list[Ids]:
-        end = [self.chat.eos_id]
-        return [tokens[0], *(ids if ids[-1:] == end else ids + end for ids in tokens[1:])]
+        eos_id = self.chat.eos_id
+        bare = [ids[:-1] if ids[-1:] == [eos_id] else ids for ids in tokens[1:]]
+        ends = [None if end_id is None else eos_id for end_id in text.end_ids]
+        return [tokens[0], *map(_ended, bare, ends)]
+
+    def _room_beside(self, length: int) -> int:
+        return self.max_length
 
     def _cut(self, prompt: Ids, chosen: Ids, rejected: Ids, start_id: int) -> tuple[Ids, Ids, Ids]:
         window = self.max_length
@@ -245,6 +293,16 @@ def windows(start: Ids, text: Ids, window: int, repeat_start: bool) -> Iterator[
     """(context, scored tokens) that score each token of `text` exactly once."""
     for at in range(0, len(text), window - 1):
         yield start if repeat_start or at == 0 else [text[at - 1]], text[at : at + window - 1]
+
+
+def _ended(ids: Ids, end_id: int | None) -> Ids:
+    return ids if end_id is None else [*ids, end_id]
+
+
+def _has_reasoning(answer: str, is_opened: bool) -> bool:
+    """Where the prompt opens a thought, an answer that never closes one is a plain answer."""
+    reasoning, final = split_reasoning(answer, is_opened)
+    return bool(reasoning and (final or not is_opened))
 
 
 def _example(prompt: Ids, chosen: Ids, rejected: Ids) -> Example:

@@ -5,21 +5,17 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from orpo_exp.data.rows import Message, Sample, as_text, with_numbers
+from orpo_exp.data.rows import ROLE_OF, Message, Sample, as_structure, as_text, with_numbers
 from orpo_exp.data.tools import read_calls
 from orpo_exp.errors import SkipRow
 
-_ROLES = {
-    "system": ("system", "developer"),
-    "user": ("user", "human", "prompter"),
-    "assistant": ("assistant", "gpt", "bot", "model", "chatgpt", "ai", "function_call"),
-    "tool": ("tool", "observation", "function", "ipython"),
-}
-_ROLE_OF = {alias: role for role, aliases in _ROLES.items() for alias in aliases}
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+_CONTENT_FIELDS = ("content", "value", "text", "parts")
+_WEIGHT_FIELDS = ("weight", "train", "training", "loss")  # OpenAI's, Axolotl's two and ms-swift's.
 _LABEL_ON_ITS_LINE = re.compile(r"(?:^|\n)[ \t]*(Human|Assistant):")
 _LABEL_ANYWHERE = re.compile(r"(?:^|\s)(Human|Assistant):")
 _LEADING_LABELS = re.compile(r"(?:\s*(?:Human|Assistant):)+")
+_PARTS = re.compile(r"""(\{["']parts["']: ?)?\[\{["']text["']:""")  # In a CSV's cell.
 _STRAY_LABEL = "had a second speaker's label at the start of a turn, which was removed"
 
 
@@ -58,9 +54,9 @@ def _read_message(item: Any, what: str) -> Message:
         raise SkipRow(f"{what} is a list, but not of messages")
     fields = {str(key).lower(): value for key, value in item.items() if value is not None}
     speaker = str(fields.get("role", fields.get("from", ""))).strip().lower()
-    if speaker not in _ROLE_OF:
+    if speaker not in ROLE_OF:
         raise SkipRow(f"{what} has a message with the unknown role '{speaker[:40]}'")
-    content = fields.get("content", fields.get("value", fields.get("text")))
+    content = next((fields[key] for key in _CONTENT_FIELDS if key in fields), None)
     calls = fields.get("tool_calls") or fields.get("function_call")
     if speaker == "function_call":  # ShareGPT's.
         content, calls = "", content
@@ -70,7 +66,9 @@ def _read_message(item: Any, what: str) -> Message:
     }
     if calls and (read := read_calls(calls, what)):
         more["tool_calls"] = read
-    if _ROLE_OF[speaker] == "tool" and isinstance(content, Mapping):
+    if any(str(fields.get(key)).lower() in ("0", "0.0", "false") for key in _WEIGHT_FIELDS):
+        more["weight"] = 0
+    if ROLE_OF[speaker] == "tool" and isinstance(content, Mapping):
         content = json.dumps(with_numbers(content), ensure_ascii=False)
     if isinstance(content, list):
         parts = [_read_part(part, what) for part in content]
@@ -79,12 +77,21 @@ def _read_message(item: Any, what: str) -> Message:
             more["reasoning_content"] = reasoning
     if content is None and more.keys() & {"tool_calls", *REASONING_FIELDS}:
         content = ""
-    return turn(_ROLE_OF[speaker], as_text(content, f"a message of {what}")) | more
+    return turn(ROLE_OF[speaker], as_text(content, f"a message of {what}")) | more
 
 
 def _read_part(part: Any, what: str) -> tuple[str, bool]:
     """Its text, and whether that is reasoning."""
-    kind = str(part.get("type") or "text") if isinstance(part, Mapping) else "text"
+    kind = "text"
+    if isinstance(part, Mapping):  # Gemini and Bedrock name a part's kind by its one key.
+        filled = [key for key, value in part.items() if value is not None]
+        named = "text" if not filled or {*filled} & {"text", "value", "content"} else filled[0]
+        kind = "thinking" if part.get("thought") is True else str(part.get("type") or named)
+        part = (
+            part.get("reasoningContent", {}).get("reasoningText")
+            if kind == "reasoningContent"
+            else part
+        )
     is_reasoning = kind.startswith(("thinking", "reasoning"))
     if not (is_reasoning or kind.endswith("text")):
         raise SkipRow(f"{what} holds a part that is not text ({kind})")
@@ -92,6 +99,16 @@ def _read_part(part: Any, what: str) -> tuple[str, bool]:
         found = (part.get(key) for key in ("text", "value", "content", kind))
         part = next((text for text in found if text is not None), None)
     return as_text(part, f"a part of {what}"), is_reasoning
+
+
+def read_system(value: Any, what: str) -> str:
+    """A system text, which may come as a message or in parts."""
+    value = as_structure(value) if isinstance(value, str) and _PARTS.match(value) else value
+    if isinstance(value, Mapping):
+        value = next((value[key] for key in _CONTENT_FIELDS if value.get(key) is not None), value)
+    if isinstance(value, list):
+        return "\n".join(_read_part(part, what)[0] for part in value)
+    return "" if value is None or value != value else as_text(value, what)
 
 
 def reasoning_of(message: Message) -> str:
@@ -106,7 +123,7 @@ def read_transcript(text: str, notes: list[str]) -> list[Message]:
     preamble = pieces[0].strip().removeprefix("System:").strip()
     turns = [turn("system", preamble)] if preamble else []
     for label, content in zip(pieces[1::2], pieces[2::2], strict=True):
-        turns.append(turn(_ROLE_OF[label.lower()], content.strip()))
+        turns.append(turn(ROLE_OF[label.lower()], content.strip()))
     # "Assistant: Human: Yes." is the assistant saying yes. In an answer it may be the very flaw
     # that was judged, so only the history is repaired.
     for message in turns[:-1]:
@@ -143,6 +160,10 @@ def make_sample(
         read_transcript(value, notes) if whole_transcripts else _read_answer(value, what)
         for what, value in answers.items()
     ]
+    if len(conversations) == 1:
+        conversations = [_up_to_last_trained(conversations[0], notes)]
+    if any(conversation[-1].get("weight") == 0 for conversation in conversations):
+        raise SkipRow("the answer has the weight 0")
     shared = conversations[0][:-1]
     if any(conversation[:-1] != shared for conversation in conversations):
         raise SkipRow("the two conversations differ before their last turn")
@@ -167,6 +188,14 @@ def make_sample(
         for turns in conversations
     )
     return sample._replace(extras=extras) if any(any(e.values()) for e in extras) else sample
+
+
+def _up_to_last_trained(turns: list[Message], notes: list[str]) -> list[Message]:
+    trained = [n for n, x in enumerate(turns) if x["role"] == "assistant" and x.get("weight") != 0]
+    if turns[-1].get("weight") != 0 or not trained:
+        return turns
+    notes.append("ended in turns of weight 0, which were left out")
+    return turns[: trained[-1] + 1]
 
 
 def _read_prompt(prompt: Any, keep_strings: bool, notes: list[str]) -> str | list[Message] | None:

@@ -11,8 +11,9 @@ from orpo_exp.data.chat import ChatFormat
 from orpo_exp.data.stream import Subset
 from orpo_exp.data.turns import turn
 from orpo_exp.evaluation.judges import Case, Judge
+from orpo_exp.evaluation.judges.find import judge_identity
 from orpo_exp.evaluation.labels import Labels
-from orpo_exp.evaluation.quality import answer_metrics, describe_answer
+from orpo_exp.evaluation.quality import answer_metrics, describe_answer, final_answer
 from orpo_exp.evaluation.scores import evaluate, retain_nll, score_lines
 from orpo_exp.inference.generate import generate
 from orpo_exp.storage.memo import NO_MEMO, Memo
@@ -53,7 +54,13 @@ class Examiner:
             metrics["retain_nll"] = retain_nll(layout, weights, self.retained, memo)
         if config.train.samples:
             seed = config.train.seed if config.generate.temperature else None
-            how = (config.train.samples, config.generate, seed, config.judge, self.facts.end_ids)
+            how = (
+                config.train.samples,
+                config.generate,
+                seed,
+                judge_identity(config),
+                self.facts.end_ids,
+            )
             memo = memo.of("answers", subset.digest, subset.corpus.fingerprint, *how)
             answers = memo.get(lambda: self._answers(weights, step))
             return Measured(metrics | answer_metrics(answers), scores, answers)
@@ -91,13 +98,16 @@ class Examiner:
         lines = []
         for place, prompt, ids in zip(places, prompts, answers, strict=True):
             line = {"step": step, **subset.corpus.origin(place), "prompt": self._question(prompt)}
-            line |= describe_answer(self.chat.tokenizer, [], ids, ends)
+            line |= describe_answer(self.chat.tokenizer, prompt.tolist(), ids, ends)
             lines.append(line | {"ended": line["stopped"], "prompt_ids": prompt.tolist()})
-        if self.judge is not None:
-            cases = [Case([turn("user", line["prompt"])], [line["answer"]]) for line in lines]
-            for line, (reward,) in zip(lines, self.judge.rewards(cases), strict=True):
-                line["reward"] = reward
-        return lines
+        return self.judged(lines)
+
+    def judged(self, lines: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        if self.judge is None:
+            return lines
+        cases = [Case([turn("user", line["prompt"])], [final_answer(line)]) for line in lines]
+        rewards = self.judge.rewards(cases)
+        return [line | {"reward": own} for line, (own,) in zip(lines, rewards, strict=True)]
 
     def _text(self, ids: Any) -> str:
         return self.chat.tokenizer.decode(list(map(int, ids)), skip_special_tokens=True)

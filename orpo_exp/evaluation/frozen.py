@@ -14,7 +14,7 @@ from orpo_exp.hf.weights import load_params
 from orpo_exp.models.architecture import Architecture
 from orpo_exp.models.lora import Lora
 from orpo_exp.parallel.mesh import make_mesh
-from orpo_exp.training.fit import tensor_sizes
+from orpo_exp.training.fit import inference_mesh
 from orpo_exp.training.state import default_dtype
 from orpo_exp.types import Weights
 
@@ -29,8 +29,8 @@ def load_frozen(
     config: Config, folder: ModelFolder, held_as: str | None, read_apart: Sequence[str] = ()
 ) -> Frozen:
     mesh = make_mesh(**asdict(config.mesh))
-    if config.mesh.is_auto:  # FSDP would gather every weight again for each token.
-        mesh = make_mesh(tensor=max(tensor_sizes(folder.spec, jax.devices()), default=1))
+    if config.mesh.is_auto:
+        mesh = inference_mesh(folder.spec, jax.devices())
     nothing_trained = Lora(1, 1.0, (), held_as)
     dtype = config.model.dtype or default_dtype()
     architecture = Architecture(folder.spec, dtype, lora=nothing_trained)

@@ -1,10 +1,15 @@
 """The hook that evaluates on the held-out pairs, and writes what it finds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from orpo_exp.evaluation.examiner import Examiner
+from orpo_exp.evaluation.judges.find import judge_identity
+from orpo_exp.evaluation.quality import answer_metrics
+from orpo_exp.parallel import hosts
+from orpo_exp.parallel.stopping import StopRequested
 from orpo_exp.storage.memo import NO_MEMO, Memo
 from orpo_exp.storage.run_folder import SAMPLES_FILE, RunFolder, scores_file
 from orpo_exp.training.loop import Hook, Loop, recurs
@@ -21,17 +26,38 @@ class Evaluation(Hook):
     start_memo: Memo  # For the starting weights.
 
     def on_start(self, loop: Loop) -> None:
-        if loop.step not in self.folder.evaluations():
+        with _ending_the_run_on_error(loop):
+            self._judge_again()
+        if loop.step not in self.folder.evaluations() and not loop.error:
             self.after_step(loop)
 
     def needs_state(self, step: int) -> bool:
         return recurs(step, self.examiner.config.train.eval_every)
 
     def after_step(self, loop: Loop) -> None:
-        if loop.step == 0 or loop.is_due(self.examiner.config.train.eval_every):
+        if loop.step and not loop.is_due(self.examiner.config.train.eval_every):
+            return
+        metrics = None
+        with _ending_the_run_on_error(loop):
             metrics = self.evaluate(loop.state)
+        if metrics is not None:
             loop.report("eval", metrics)
             self.folder.update_summary(eval={"step": loop.step, **metrics})
+
+    def _judge_again(self) -> None:
+        """Under another judge, or a mended one, a run's earlier answers get new verdicts too."""
+        folder, wanted = self.folder, judge_identity(self.examiner.config)
+        if self.examiner.judge is None or wanted == folder.summary.judge:
+            return
+        if lines := self.examiner.judged(folder.read_lines(SAMPLES_FILE)):
+            folder.write_lines(SAMPLES_FILE, lines)
+            for step, metrics in folder.evaluations().items():
+                if own := [line for line in lines if line["step"] == step and "stopped" in line]:
+                    for name in ("answers/reward", "answers/unjudged"):
+                        metrics.pop(name, None)
+                    metrics |= answer_metrics(own)
+            folder.rewrite_metrics()
+        folder.update_summary(judge=wanted)
 
     def evaluate(self, state: TrainState) -> dict[str, float]:
         step, folder = int(state.step), self.folder
@@ -48,3 +74,15 @@ class Evaluation(Hook):
         if worst := [line for line in lines if "prompt" in line]:
             self.log_table("worst_pairs", step, worst)
         return metrics
+
+
+@contextmanager
+def _ending_the_run_on_error(loop: Loop) -> Iterator[None]:
+    """The state is whole, so the loop saves it before it raises the error, on every host."""
+    try:
+        with hosts.together("evaluated"):
+            yield
+    except Exception as error:
+        if isinstance(error, StopRequested):
+            error.args = (f"Stopped after step {loop.step}.",)
+        loop.error = error

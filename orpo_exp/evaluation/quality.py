@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from orpo_exp.data.reasoning import opens_reasoning, split_reasoning
+
 # A word or a phrase, three times in a row.
 _STUTTER = re.compile(r"\b([^\W\d_].{1,80}?)(?:\s+\1(?!\w)){2}", re.DOTALL)
 _LONG_RUN = 24  # In tokens. Tables and numbers repeat themselves over shorter ones.
@@ -29,16 +31,28 @@ def is_looping(text: str, ids: Sequence[int], stopped: bool) -> bool:
 def answer_text(tokenizer: Any, prompt: list[int], ids: list[int], ends: Sequence[int]) -> str:
     """`prompt` is given where the answer continues its text, and so keeps a first space."""
     said = ids[:-1] if ids and ids[-1] in ends else ids
-    before, whole = (tokenizer.decode(x, skip_special_tokens=True) for x in (prompt, prompt + said))
+    # Special tokens stay, since those that mark reasoning are a part of what the model wrote.
+    before, whole = (
+        tokenizer.decode(x, clean_up_tokenization_spaces=False) for x in (prompt, prompt + said)
+    )
     return whole[len(before) :]
 
 
 def describe_answer(
-    tokenizer: Any, prompt: list[int], ids: list[int], ends: Sequence[int]
+    tokenizer: Any, prompt: list[int], ids: list[int], ends: Sequence[int], continues: bool = False
 ) -> dict[str, Any]:
-    text, stopped = answer_text(tokenizer, prompt, ids, ends), bool(ids) and ids[-1] in ends
-    looping = is_looping(text, ids, stopped)
-    return {"answer": text, "answer_ids": ids, "stopped": stopped, "looping": looping}
+    """`continues` says that the answer goes on with the prompt's own text."""
+    text = answer_text(tokenizer, prompt if continues else [], ids, ends)
+    stopped = bool(ids) and ids[-1] in ends
+    line = {"answer": text, "answer_ids": ids, "stopped": stopped}
+    line["looping"] = is_looping(text, ids, stopped)
+    _, final = split_reasoning(text, opens_reasoning(tokenizer.decode(prompt[-16:])))
+    return line if final == text else line | {"final_answer": final}
+
+
+def final_answer(line: dict[str, Any]) -> str:
+    """What a judge is shown: the answer without its reasoning."""
+    return line.get("final_answer", line["answer"])
 
 
 def answer_metrics(lines: Sequence[dict[str, Any]]) -> dict[str, float]:

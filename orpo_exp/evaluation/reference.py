@@ -28,14 +28,13 @@ class Reference(NamedTuple):
 
 def reference_scores(
     folder: RunFolder,
-    layout: Layout,
     stream: Stream,
     total_steps: int,
     held_out: Subset,
-    load: Callable[[], Weights],
+    load: Callable[[], tuple[Layout, Weights]],
     memo: Memo,
 ) -> Reference:
-    """Scores what the run will meet and the folder lacks. `load` gives the starting weights."""
+    """Scores what the run will meet and the folder lacks. `load` gives the reference model."""
     trained = Subset(stream.subset.corpus, np.sort(stream.met(total_steps)))
     with hosts.together("reference read"):  # All have read before process 0 writes.
         known = _stored(folder) or Reference(
@@ -53,7 +52,7 @@ def reference_scores(
                 say(f"Scoring {len(missing):,} pairs with the reference model.")
             start = start or load()
             own = NO_MEMO if subset is trained else memo  # Step 0 scores the held-out ones too.
-            scores[missing.places] = sums(score_subset(layout, start, missing, "Reference", own))
+            scores[missing.places] = sums(score_subset(*start, missing, "Reference", own))
             if subset is trained:
                 shared.write(scores.tolist())
     if not all(np.array_equal(*both, equal_nan=True) for both in zip(known, stored, strict=True)):

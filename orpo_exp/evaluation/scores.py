@@ -60,10 +60,13 @@ def evaluate(
     labels: Labels | None,
     memo: Memo = NO_MEMO,
 ) -> tuple[dict[str, float], Scores]:
-    """The metrics of the subset taken as one step, and its scores in order."""
+    """The metrics of the subset taken as one step, and its scores in order.
+
+    Without `reference`, these weights are their own, as at the start of a run.
+    """
     began, lengths = time.perf_counter(), subset.index["lengths"]
     scores = score_subset(layout, weights, subset, "Evaluating", memo)
-    if layout.loss.needs_reference:  # With no training, the model is its own reference.
+    if layout.loss.needs_reference:
         scores = scores._replace(reference=sums(scores) if reference is None else reference)
     has_rejected = lengths[:, 2] > 0
     paired = (has_rejected, layout.totals(lengths[has_rejected])) if has_rejected.any() else None
@@ -118,6 +121,7 @@ def score_lines(subset: Subset, scores: Scores) -> Iterator[dict[str, Any]]:
     for at, place in enumerate(subset.places):
         chosen, rejected = subset.corpus.index["lengths"][place, 1:].tolist()
         yield subset.corpus.origin(place) | {
+            "prompt_id": f"{subset.corpus.index['prompt_hash'][place]:016x}",
             "logps/chosen": float(scores.chosen_logps[at]),
             "logps/rejected": float(scores.rejected_logps[at]) if rejected else None,
             "tokens/chosen": chosen,

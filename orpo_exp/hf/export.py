@@ -12,6 +12,7 @@ from typing import Any, cast
 
 from orpo_exp.hf.adapter import ADAPTER_CONFIG, ADAPTER_FILE, Adapter, write_adapter
 from orpo_exp.hf.folder import CONFIG_FILE, GENERATION_FILE, ModelFolder
+from orpo_exp.hf.model_card import CARD_FILE
 from orpo_exp.hf.stored import open_tensors
 from orpo_exp.hf.tensors import as_in_files, merged_tensors, trained_adapter, trained_tensors
 from orpo_exp.hf.writer import INDEX_FILE, shard_files, shard_index, write_file
@@ -29,7 +30,11 @@ from orpo_exp.types import Params
 
 
 def save_base(
-    model: ModelFolder, copy_tokenizer: Callable[[Path], None], end_ids: Sequence[int], target: Path
+    model: ModelFolder,
+    copy_tokenizer: Callable[[Path], None],
+    end_ids: Sequence[int],
+    new_end_id: int | None,
+    target: Path,
 ) -> None:
     """All of an export but the weights. A run keeps this, so it can export without the hub."""
     config = model.family.export_config(model.config)
@@ -48,6 +53,9 @@ def save_base(
     stops = dict.fromkeys([*(own if isinstance(own, list) else [own]), *end_ids])
     stops.pop(None, None)
     generation["eos_token_id"] = list(stops) if len(stops) > 1 else next(iter(stops))
+
+    if new_end_id is not None:
+        config = replace(model, config=config).config_with(eos_token_id=new_end_id)
 
     with replacing_folder(target) as draft, tempfile.TemporaryDirectory() as local:
         write_json(draft / CONFIG_FILE, config | {"architectures": [model.family.architecture]})
@@ -109,8 +117,9 @@ def _write(
         for f in base.path.iterdir()
         if not f.is_dir() and f.name != CONFIG_FILE
     }
-    small |= {f"adapter/{name}": data for name, data in small.items() if add_adapter}
     small |= {name: text.encode(errors="backslashreplace") for name, text in texts.items()}
+    if add_adapter:
+        small |= {f"adapter/{name}": data for name, data in small.items() if name != CARD_FILE}
     # transformers 5 reads `dtype`, and earlier versions `torch_dtype`.
     types = {"dtype": dtype, "torch_dtype": dtype}
     small[CONFIG_FILE] = to_json(base.config_with(**types) | types, indent=2).encode()

@@ -35,6 +35,8 @@ from orpo_exp.storage.paths import (
 from orpo_exp.storage.summary import StartingModel, TemplateTokens
 
 CONFIG_FILE, GENERATION_FILE = "config.json", "generation_config.json"
+LINEAGE_FILE = "lineage.json"
+_HUB_BLOB = re.compile(r"/blobs/([0-9a-f]{2}/)?[0-9a-f]{32,}$")  # Xet adds the inner folder.
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model", "*.model.v*"]
 
 
@@ -142,7 +144,7 @@ class ModelFolder:
         """Changes with the weights or the config, and not with where they lie."""
         own = [self.path / ADAPTER_CONFIG, self.path / ADAPTER_FILE] if self.adapter else []
         files = [(self.base or self).path / CONFIG_FILE, *self.weight_files, *own]
-        if not all(file.resolve().parent.name == "blobs" for file in files):
+        if not all(_HUB_BLOB.search(file.resolve().as_posix()) for file in files):
             return digest_files(files)
         # The hub names each file by its hash, so a host reads the same weights through only once.
         known = cache_folder() / "fingerprints" / digest_values(f.resolve().name for f in files)
@@ -168,6 +170,12 @@ class ModelFolder:
             raise OrpoError(f"{amounts} in {self.path}. Set HF_HOME to a folder on a larger disk.")
         notice(f"{amounts}.")
 
+    @property
+    def export_path(self) -> Path | None:
+        """The folder that has its lineage, if it is a run's export or the adapter in one."""
+        places = [self.path, self.path.parent] if self.path.name == "adapter" else [self.path]
+        return next((place for place in places if (place / LINEAGE_FILE).is_file()), None)
+
     def with_file(self, *names: str) -> "ModelFolder":
         """Where to read one of these from. An adapter's own files win over its base's."""
         is_here = any((self.path / name).is_file() for name in names)
@@ -188,7 +196,10 @@ class ModelFolder:
         return [n for n in (own if isinstance(own, list) else [own]) if isinstance(n, int)]
 
     def record(self) -> StartingModel:
-        return StartingModel(path=self.location, commit=self.commit, fingerprint=self.fingerprint)
+        found = StartingModel(path=self.location, commit=self.commit, fingerprint=self.fingerprint)
+        if self.base is not None:
+            found.base = StartingModel(path=self.base.location, commit=self.base.commit)
+        return found
 
     def read(self, name: str) -> dict[str, Any]:
         try:
@@ -236,6 +247,14 @@ def find_model(name: str, revision: str | None = None, base_path: str | None = N
         folder = _whole_model(name, path, commit)
     _ = folder.spec
     return folder
+
+
+def find_model_as(key: str, name: str, revision: str | None = None) -> ModelFolder:
+    """For a model that another key than `model.path` names. Its errors speak of that key."""
+    try:
+        return find_model(name, revision)
+    except OrpoError as error:
+        raise type(error)(str(error).replace("model.path", key)) from error
 
 
 def _locate(name: str, revision: str | None) -> tuple[Path, str | None]:

@@ -8,10 +8,14 @@ from typing import Any
 
 from orpo_exp.config.settings import ExportSettings
 from orpo_exp.errors import OrpoError, first_line
+from orpo_exp.storage.ownership import DRAFT, EXPORTED
 from orpo_exp.storage.paths import copy_files, in_bucket
+from orpo_exp.storage.run_folder import PROMPTS_FILE
 
-# An earlier upload's, which would otherwise be loaded in place of ours.
-_STALE = ["model*.safetensors", "model.safetensors.index.json", "adapter/*", "adapter_*"]
+# An earlier upload's, which would otherwise be loaded in place of ours, or beside them.
+_STALE = [*EXPORTED, "adapter/*"]
+# Hashes of the prompts would let anyone test whether a text was trained on.
+_KEPT_BACK = [f"*{PROMPTS_FILE}", f"{DRAFT}/*"]
 
 
 def open_repo(settings: ExportSettings) -> str:
@@ -20,6 +24,7 @@ def open_repo(settings: ExportSettings) -> str:
         name = api.create_repo(
             settings.hub_repo, private=settings.hub_private, exist_ok=True
         ).repo_id
+        api.auth_check(name, write=True)  # A repository that exists is no proof of that.
         is_private = api.model_info(name).private
     if settings.hub_private and not is_private:
         raise OrpoError(
@@ -44,6 +49,7 @@ def upload(export: Path, settings: ExportSettings, step: int) -> str:
             folder_path=scratch if in_bucket(export) else export,
             commit_message=f"Upload step {step} with orpo-exp",
             delete_patterns=_STALE,
+            ignore_patterns=_KEPT_BACK,
         )
         return f"{api.endpoint}/{name}"
 

@@ -2,15 +2,18 @@
 
 from typing import Any
 
-from orpo_exp.hf.folder import ModelFolder
+from orpo_exp.hf.folder import LINEAGE_FILE, ModelFolder
+from orpo_exp.kernels.quantized import STORED_AS
+from orpo_exp.storage.paths import read_json
 from orpo_exp.storage.run_folder import RunFolder
 
-LINEAGE_FILE = "lineage.json"
+CARD_FILE = "README.md"
 
 
 def earlier_stages(model: ModelFolder) -> list[dict[str, Any]]:
-    """The runs behind a model that is itself an export."""
-    return model.read(LINEAGE_FILE)["stages"] if (model.path / LINEAGE_FILE).is_file() else []
+    """The runs behind a model that is itself an export, or an adapter of one."""
+    path = model.export_path or (model.base and model.base.export_path)
+    return read_json(path / LINEAGE_FILE)["stages"] if path else []
 
 
 def lineage(folder: RunFolder, step: int) -> list[dict[str, Any]]:
@@ -28,21 +31,30 @@ def lineage(folder: RunFolder, step: int) -> list[dict[str, Any]]:
         "optim": config["optim"],
         "before": evaluations.get(0, {}),
         "after": evaluations.get(step, {}),
+        "evaluated": summary.split.evaluated,
+        "template_tokens": summary.template_tokens and summary.template_tokens.as_dict(),
     }
+    if summary.unquantised and summary.unquantised["step"] == step:
+        stage |= {when: summary.unquantised[when] for when in ("before", "after")}
+    elif config["model"]["lora"].get("frozen_dtype") in STORED_AS:
+        stage["evaluated"] += " (quantised model)"
     return [*summary.earlier_stages, stage]
 
 
-def model_card(stages: list[dict[str, Any]], is_encoder_decoder: bool) -> str:
+def model_card(stages: list[dict[str, Any]], model: ModelFolder) -> str:
     from huggingface_hub import ModelCardData
 
     origin, losses = stages[0]["start"], [stage["loss"]["name"] for stage in stages]
+    base, is_encoder_decoder = origin.get("base") or origin, model.spec.encoder is not None
     header = ModelCardData(
         library_name="transformers",
         pipeline_tag=None if is_encoder_decoder else "text-generation",
-        base_model=origin["path"] if origin["commit"] else None,
+        base_model=base["path"] if base["commit"] else None,
         tags=[*losses, "orpo-exp"],
     )
     loader = "AutoModelForSeq2SeqLM" if is_encoder_decoder else "AutoModelForCausalLM"
+    if model.family.is_wrapper:
+        loader = "AutoModelForImageTextToText"
     parts = [
         f"---\n{header.to_yaml()}\n---",
         "# A model tuned with orpo-exp",
@@ -66,16 +78,17 @@ def _describe(number: int, stage: dict[str, Any]) -> str:
         "Optimiser": optim.get("name", "adamw"),
         "Learning rate": f"{optim['lr']}, {optim['schedule']}",
     }
+    held = stage.get("evaluated", "held out").replace(" ", "-", 1).capitalize()
     for name, title in (
-        ("pair_accuracy", "Held-out accuracy"),
-        ("classification_accuracy", "Held-out classification accuracy"),
-        ("loss", "Held-out loss"),
+        ("pair_accuracy", f"{held} accuracy"),
+        ("classification_accuracy", f"{held} classification accuracy"),
+        ("loss", f"{held} loss"),
     ):
         before, after = stage["before"].get(name), stage["after"].get(name)
         if before is not None and after is not None:
             settings[title] = f"{before:.3f} before, {after:.3f} after"
     if stage.get("template_args"):
-        settings["Template arguments, to pass at inference too"] = f"`{stage['template_args']}`"
+        settings["Template arguments"] = f"`{stage['template_args']}`"
     cells = {name: " ".join(value.split()).replace("|", "\\|") for name, value in settings.items()}
     table = "\n".join(f"| {name} | {value} |" for name, value in cells.items())
     return f"## Stage {number}: {loss['name']}\n\n| | |\n|---|---|\n{table}"

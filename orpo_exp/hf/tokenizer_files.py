@@ -7,20 +7,27 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from orpo_exp.storage.ownership import TOKENIZER_FILES
 from orpo_exp.storage.paths import read_json, write_json, write_text
 
-_FILES = (
-    *("tokenizer*", "*.model", "vocab.*", "merges.txt", "tekken.json"),
-    *("special_tokens_map.json", "added_tokens.json", "chat_template.*"),
-)
 _CONFIG, _FAST = "tokenizer_config.json", "tokenizer.json"
 
 
 def copy_tokenizer(
-    source: Path, target: Path, tokenizer: Any, new_template: str | None, added: list[int]
+    source: Path,
+    target: Path,
+    tokenizer: Any,
+    new_template: str | None,
+    added: list[int],
+    new_end: str | None,
 ) -> None:
-    """Both folders are local. `added` are the ids that `tokenizer` has and the files lack."""
-    for file in {file for pattern in _FILES for file in source.glob(pattern) if file.is_file()}:
+    """Both folders are local. `added` are the ids that `tokenizer` has and the files lack.
+
+    `new_end` is a token that answers now end with, and that the starting model didn't stop on.
+    """
+    for file in {
+        file for pattern in TOKENIZER_FILES for file in source.glob(pattern) if file.is_file()
+    }:
         shutil.copyfile(file, target / file.name)
     if new_template is not None:
         (target / "chat_template.json").unlink(missing_ok=True)
@@ -29,6 +36,10 @@ def copy_tokenizer(
             write_json(target / _CONFIG, _read(target / _CONFIG) | {"chat_template": new_template})
     if added:
         _add_tokens(target, tokenizer, added)
+    if new_end is not None:  # llama.cpp's converter reads it here, and not with generation's.
+        for file in (target / _CONFIG, target / "special_tokens_map.json"):
+            if file.is_file() or file.name == _CONFIG:
+                write_json(file, _read(file) | {"eos_token": new_end})
 
 
 def _add_tokens(folder: Path, tokenizer: Any, added: list[int]) -> None:

@@ -6,10 +6,12 @@ from functools import cache, partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from orpo_exp.errors import OrpoError
 from orpo_exp.hf.folder import ModelFolder
+from orpo_exp.hf.rounding import cast_tuned
 from orpo_exp.hf.stored import open_tensors
 from orpo_exp.hf.table import Entry, entries
 from orpo_exp.kernels.quantized import STORED_AS, Quantized, block_size, quantize
@@ -30,16 +32,25 @@ def with_resolved_head(folder: ModelFolder) -> ModelFolder:
     return replace(folder, config=folder.family.resolve_head(folder.config, has_own_head))
 
 
-def load_params(folder: ModelFolder, like: Params, read_apart: Sequence[str] = ()) -> Params:
-    """`like` gives types and shardings. Each host reads only the slices that its devices hold."""
-    wanted, params = by_name(like), {}
+def load_params(
+    folder: ModelFolder, like: Params, read_apart: Sequence[str] = (), used_as: str | None = None
+) -> Params:
+    """`like` gives types and shardings. Each host reads only the slices that its devices hold.
+
+    `used_as` is the type that weights which are only run will be cast to.
+    """
+    is_tuned = folder.adapter is not None or folder.export_path is not None
+    wanted, params = by_name(like), dict[str, Any]()
     with open_tensors(folder) as stored:
         for entry in entries(folder):
             tensors = [stored.take(entry, layer) for layer in range(entry.layers or 1)]
             for part, name in enumerate(entry.weight.ours):
                 matrices = partial(_matrices, tensors, entry, part)
-                load = _load_quantized if isinstance(wanted[name], Quantized) else _load
-                params[name] = load(wanted[name], matrices)
+                if isinstance(wanted[name], Quantized):
+                    params[name] = _load_quantized(wanted[name], matrices)
+                else:
+                    dtype = jnp.dtype(used_as or wanted[name].dtype) if is_tuned else None
+                    params[name] = _load(wanted[name], matrices, dtype)
             if name == "tokens.weight" and folder.spec.tied_head and stored.head_differs():
                 raise OrpoError(
                     f"config.json of {folder.name} ties the head to the embedding, but the stored "
@@ -49,11 +60,11 @@ def load_params(folder: ModelFolder, like: Params, read_apart: Sequence[str] = (
     return nested(params)
 
 
-def _load(like: Any, matrices: Matrices) -> jax.Array:
+def _load(like: Any, matrices: Matrices, tuned_as: np.dtype | None) -> jax.Array:
     def read(index: Any) -> np.ndarray:
         values = np.empty(like.sharding.shard_shape(like.shape), like.dtype)
         for place, matrix in matrices(index):
-            values[place] = matrix
+            values[place] = matrix if tuned_as is None else cast_tuned(matrix, tuned_as)
         return values
 
     return jax.make_array_from_callback(like.shape, like.sharding, read)

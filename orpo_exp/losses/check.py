@@ -27,7 +27,8 @@ def check_loss_settings(settings: LossSettings) -> None:
     for name, value in settings.options.items():
         if not registry.takes(loss.function, name):
             raise unknown_key(f"loss.{name}", [f"loss.{other}" for other in parameters])
-        wants_number = name in parameters and type(parameters[name].default) is float
+        item = parameters.get(name)
+        wants_number = item and (type(item.default) is float or item.annotation == float | None)
         if wants_number and not (type(value) in (int, float) and np.isfinite(value)):
             raise OrpoError(f"loss.{name}={value} is not valid. Use a number.")
     for name, item in parameters.items():

@@ -8,6 +8,7 @@ import numpy as np
 from orpo_exp.console import say, warn
 from orpo_exp.reporting import statistics
 from orpo_exp.reporting.findings import of_answers
+from orpo_exp.reporting.page import fill
 from orpo_exp.reporting.tables import write_rows
 from orpo_exp.reporting.write import REPORT_FILE
 from orpo_exp.storage.paths import write_text
@@ -15,37 +16,90 @@ from orpo_exp.storage.run_folder import RunFolder
 
 Figures = dict[str, Any]
 _SHOWN = 500  # The page stays quick, and the files have them all.
-_RATES = ("win_rate", "win_rate_low", "win_rate_high", "length_controlled_win_rate")
+_RATES = [
+    f"{rate}{end}"
+    for rate in ("win_rate", "length_controlled_win_rate")
+    for end in ("", "_low", "_high")
+]
 
 
-def win_rates(lines: list[dict[str, Any]]) -> Figures:
-    """Of the lines that have a verdict. With none, each rate is None."""
-    judged = [line for line in lines if line["outcome"] is not None]
-    outcomes = np.array([line["outcome"] for line in judged])
-    found: Figures = {"prompts": len(lines), "unjudged": len(lines) - len(judged)}
-    found |= {k: int((outcomes == x).sum()) for k, x in (("wins", 1), ("ties", 0.5), ("losses", 0))}
-    if not judged:
+def win_rates(lines: list[dict[str, Any]], length_gaps: list[int]) -> Figures:
+    """Of the prompts that the model was not trained on, or of all where there are none such.
+
+    Each rate is None unless most of those prompts got a verdict that holds in both orders.
+    """
+    is_seen = np.array([line["seen"] for line in lines])
+    counted = np.flatnonzero(is_seen if is_seen.all() else ~is_seen)
+    judged = [at for at in counted if lines[at]["outcome"] is not None]
+    outcomes = np.array([lines[at]["outcome"] for at in judged])
+    contradicted = sum(lines[at]["contradicted"] for at in judged)
+    found: Figures = {
+        "prompts": len(lines),
+        "seen_prompts": int(is_seen.sum()),
+        "unjudged": len(counted) - len(judged),
+        "contradicted": contradicted,
+        "wins": int((outcomes == 1).sum()),
+        "ties": int((outcomes == 0.5).sum()) - contradicted,
+        "losses": int((outcomes == 0).sum()),
+    }
+    if seen := [x["outcome"] for x in lines if x["seen"] and x["outcome"] is not None]:
+        found["seen_win_rate"] = float(np.mean(seen))
+    if 2 * (len(judged) - contradicted) < len(counted):
         return found | dict.fromkeys(_RATES)
-    gaps = np.array([len(line["answer"]) - len(line["baseline"]) for line in judged])
-    rates = (*statistics.win_rate(outcomes), statistics.length_controlled(outcomes, gaps))
-    return found | dict(zip(_RATES, rates, strict=True))
+    controlled = statistics.length_controlled(outcomes, np.array(length_gaps)[judged])
+    return found | dict(zip(_RATES, (*statistics.win_rate(outcomes), *controlled), strict=True))
 
 
 def verdict(figures: Figures) -> str:
     if figures["win_rate"] is None:
+        if figures.get("contradicted"):
+            return (
+                "There is no win rate: the judge's verdict changed with the answers' order on "
+                f"{figures['contradicted']:,} prompts, and so contradicted itself. Use another."
+            )
+        if figures["wins"] + figures["ties"] + figures["losses"]:
+            return "There is no win rate, because most prompts got no verdict."
         return "No judge gave a verdict, so there is no win rate."
-    rate, low, high, controlled = (figures[name] for name in _RATES)
-    word = "better than" if low > 0.5 else "worse than" if high < 0.5 else "within chance of"
-    return (
-        f"The model is {word} its baseline: it wins {rate:.1%} ({low:.1%} to {high:.1%}), "
-        f"and {controlled:.1%} at equal length."
-    )
+    rate, low, high, controlled = (figures[name] for name in _RATES[:4])
+    interval = [figures.get(name) for name in _RATES[4:]]
+    rates = f"{rate:.1%} ({low:.1%} to {high:.1%}), and {controlled:.1%} at equal length"
+    if None not in interval:
+        rates += " ({:.1%} to {:.1%})".format(*interval)
+    if figures.get("seen_prompts") == figures["prompts"]:
+        return (
+            "There is no verdict, because the model was trained on every prompt. "
+            f"On those it wins {rates}."
+        )
+    word = "within chance of"
+    if figures["win_rate_low"] > 0.5 or figures["win_rate_high"] < 0.5:
+        word = "better than" if figures["win_rate"] > 0.5 else "worse than"
+    return f"The model is {word} its baseline: it wins {rates}."
+
+
+def remarks(figures: Figures) -> list[str]:
+    """On the prompts that are counted apart."""
+    found, seen = [], figures.get("seen_prompts") or 0
+    if 0 < seen < figures["prompts"]:
+        own = (
+            f" (it wins {figures['seen_win_rate']:.1%} of them)"
+            if "seen_win_rate" in figures
+            else ""
+        )
+        found.append(f"{seen:,} prompts that the model was trained on are left out{own}.")
+    if figures["unjudged"]:
+        found.append(f"{figures['unjudged']:,} prompts got no readable verdict, and are left out.")
+    if figures.get("contradicted") and figures["win_rate"] is not None:
+        found.append(
+            f"On {figures['contradicted']:,} prompts the verdict changed with the answers' order. "
+            "Each counts as half a win."
+        )
+    return found
 
 
 def print_comparison(figures: Figures, has_judge: bool) -> None:
     say(f"\n{verdict(figures)}")
-    if has_judge and figures["unjudged"]:
-        warn(f"{figures['unjudged']:,} prompts got no readable verdict, and are left out.")
+    for remark in remarks(figures) if has_judge else ():
+        say(remark)
     for side, title in (("answers", "model"), ("baseline_answers", "baseline")):
         say(f"  {title:<9} {describe_answers(figures[side])}")
     for title, text in of_answers(figures["baseline_answers"], figures["answers"]):
@@ -65,22 +119,29 @@ def describe_answers(metrics: Figures) -> str:
     )
 
 
-def write_comparison(
-    folder: RunFolder, lines: list[dict[str, Any]], figures: Figures, about: dict[str, Any]
-) -> None:
-    """`about` has the names of the `model`, the `baseline` and the `judge`, and any `rounds`."""
-    from orpo_exp.reporting.page import fill  # Matplotlib is slow to import.
-
+def write_comparison(folder: RunFolder, lines: list[dict[str, Any]]) -> None:
+    """The folder's summary must have the figures."""
     folder.write_lines("comparison.jsonl", lines)
     folder.write("comparison.csv", partial(write_rows, lines))
+    write_comparison_report(folder, lines)
+
+
+def write_comparison_report(folder: RunFolder, lines: list[dict[str, Any]]) -> None:
+    figures, rounds = folder.summary.as_dict(), folder.summary.rounds
+    start = folder.summary.model.path
     page = fill(
         "comparison.html",
         title=folder.path.name,
         verdict=verdict(figures),
+        remarks=remarks(figures),
         figures=figures,
         findings=list(of_answers(figures["baseline_answers"], figures["answers"])),
         lines=lines[:_SHOWN],
-        **about,
+        rounds=rounds,
+        model=f"Round {len(rounds)}" if rounds else start,
+        baseline=start if rounds else figures["baseline"]["path"],
+        judge=figures.get("judge_name"),
+        has_verdicts=any(line["outcome"] is not None for line in lines),
     )
     folder.write(REPORT_FILE, partial(write_text, text=page))
     say(f"\nReport: {folder.path / REPORT_FILE}")

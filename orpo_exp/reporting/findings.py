@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from orpo_exp.reporting import statistics
-from orpo_exp.reporting.runs import Run, logps
+from orpo_exp.reporting.runs import Run, logps, prompts_of
 from orpo_exp.reporting.statistics import Estimate
 from orpo_exp.storage.summary import DataCheck, Status
 
@@ -39,7 +39,8 @@ def change(run: Run) -> Change | None:
         return None
     before, after = logps(run.before, keys), logps(run.after, keys)
     gained = statistics.margins(after) - statistics.margins(before)
-    return Change(*map(statistics.mean, (*(after - before).T, gained)))
+    prompts = prompts_of(run.after, keys)
+    return Change(*(statistics.mean(moved, prompts) for moved in (*(after - before).T, gained)))
 
 
 def _fell(moved: Estimate) -> bool:
@@ -104,7 +105,7 @@ def findings(run: Run) -> Iterator[Finding]:
         return
     if moved := change(run):
         yield from _of_likelihoods(run, moved)
-    yield from of_answers(run.folder.evaluations().get(0, {}), run.held_out if run.step else {})
+    yield from of_answers(run.start.metrics, run.held_out if run.step else {})
     if says_nothing(run):
         yield Finding(
             "Answers are empty",

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from orpo_exp.reporting import statistics
-from orpo_exp.reporting.runs import Evidence, logps
+from orpo_exp.reporting.runs import Evidence, logps, prompts_of
 
 ACCURACY = "pair_accuracy"
 _LOWER_IS_BETTER = ("loss", "nll", "/rejected", "/looping", "/unjudged")  # By the name's end.
@@ -69,9 +69,15 @@ class Metric:
         return {key: float(value) for key, value in by_prompt.items() if value is not None}
 
     def gains(self, before: Evidence, after: Evidence) -> np.ndarray:
-        """[the pairs or prompts that both have], positive where `after` is better."""
+        """[the prompts that both have], positive where `after` is better."""
         old, new = self.tested.values(before), self.tested.values(after)
-        return self.tested.sign * np.array([new[key] - old[key] for key in new if key in old])
+        keys = [key for key in new if key in old]
+        gains = self.tested.sign * np.array([new[key] - old[key] for key in keys])
+        return (
+            statistics.by_prompt(gains, prompts_of(after.pairs, keys))
+            if self.tested.is_of_pairs
+            else gains
+        )
 
     @property
     def unit(self) -> str:

@@ -4,19 +4,23 @@ from textwrap import shorten
 
 from orpo_exp.console import say, warn
 from orpo_exp.reporting.findings import of_answers
-from orpo_exp.storage.run_folder import SAMPLES_FILE, RunFolder, first_and_last
+from orpo_exp.reporting.runs import Run
+from orpo_exp.storage.run_folder import RunFolder
 
 
 def print_outcome(folder: RunFolder) -> None:
-    summary, evaluations = folder.summary, folder.evaluations()
+    summary, run = folder.summary, Run(folder)
+    held = summary.split.evaluated.replace(" ", "-").capitalize()
     if stop := summary.stopped_early:
         say(f"\nFinished early, after {stop.step} of {summary.total_steps} steps: {stop.reason}.")
     else:
         say(f"\nFinished {summary.total_steps} steps.")
-    if 0 in evaluations:
-        before, after = evaluations[0], evaluations[max(evaluations)]
+    if run.start.metrics:
+        before, after = run.start.metrics, run.end.metrics
+        if summary.unquantised:
+            say("These figures are of the export, on the starting weights as they are stored.")
         for name, title in (
-            ("pair_accuracy", f"Held-out accuracy on {summary.split.eval} pairs"),
+            ("pair_accuracy", f"{held} accuracy on {summary.split.eval} pairs"),
             ("classification_accuracy", f"Classification accuracy on {summary.split.eval} texts"),
         ):
             if name in after:
@@ -24,7 +28,7 @@ def print_outcome(folder: RunFolder) -> None:
         for name in (n for n in after if n.startswith("sources/") and n.endswith("/pair_accuracy")):
             source = name.removeprefix("sources/").removesuffix("/pair_accuracy")
             say(f"  {source}: {before[name]:.1%} before, {after[name]:.1%} after")
-        say(f"Held-out loss: {before['loss']:.4f} before, {after['loss']:.4f} after")
+        say(f"{held} loss: {before['loss']:.4f} before, {after['loss']:.4f} after")
         for name, title in (("answers/reward", "Judge's reward"), ("retain_nll", "Retained NLL")):
             if before.get(name) is not None and after.get(name) is not None:
                 say(f"{title}: {before[name]:.3f} before, {after[name]:.3f} after")
@@ -35,7 +39,7 @@ def print_outcome(folder: RunFolder) -> None:
         name, spec = ("pair_accuracy", ".1%") if "pair_accuracy" in after else ("loss", ".4f")
         figures = f"{before[name]:{spec}} before, {after[name]:{spec}} after"
         say(f"Test {name.removeprefix('pair_')} on {summary.split.test} examples: {figures}")
-    _print_samples(folder)
+    _print_samples(run)
     rows = summary.rows
     say(f"\nRows:     {rows.used:,} used, {rows.skipped:,} skipped, {rows.cut:,} cut")
     say(f"Run:      {folder.path}")
@@ -44,8 +48,8 @@ def print_outcome(folder: RunFolder) -> None:
         say(f"Model:    {folder.export} (step {summary.export.step})")
 
 
-def _print_samples(folder: RunFolder) -> None:
-    for before, after in first_and_last(folder.read_lines(SAMPLES_FILE), folder.summary.step)[:3]:
+def _print_samples(run: Run) -> None:
+    for before, after in zip(run.start.answers[:3], run.end.answers, strict=False):
         say(f"\n  {' '.join(before['prompt'].split())[-200:]}")
         for when, line in (("before:", before), ("after: ", after)):
             say(f"    {when} {shorten(line['answer'] + ('' if line['ended'] else ' [...]'), 300)}")

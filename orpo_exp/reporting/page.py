@@ -75,6 +75,7 @@ def render(title: str, board: Leaderboard, kind: str, has_charts: bool) -> str:
         verdict=verdict(board) if board.winner or kind != "run" else None,
         notes=notes(board),
         best=best,
+        held=best.summary.split.evaluated.replace(" ", "-").capitalize(),
         start=best.start.metrics,
         colours=colours,
         titles=_CURVES,

@@ -7,7 +7,7 @@ from typing import Any
 from orpo_exp.reporting import statistics
 from orpo_exp.reporting.findings import chosen_fell, loops
 from orpo_exp.reporting.metric import ACCURACY, Metric
-from orpo_exp.reporting.runs import SEED, Evidence, PairKey, Run, logps
+from orpo_exp.reporting.runs import SEED, Evidence, PairKey, Run, logps, prompts_of
 from orpo_exp.reporting.statistics import Estimate
 from orpo_exp.storage.summary import Status
 
@@ -99,7 +99,8 @@ def rank(runs: list[Run], metric: Metric = Metric()) -> Leaderboard:  # noqa: B0
     for standing in (s for s in standings if s.run.status in SCORED):
         run = standing.run
         standing.figures = _figures(run.end, shared, metric, run in finished)
-        if run.step and len(gains := metric.gains(run.start, run.end)):
+        is_held_out = not run.summary.split.eval_was_trained_on
+        if is_held_out and run.step and len(gains := metric.gains(run.start, run.end)):
             standing.beats_start = statistics.is_gain(gains, tries)
 
     def merit(standing: Standing) -> tuple[float, float]:
@@ -126,7 +127,8 @@ def rank(runs: list[Run], metric: Metric = Metric()) -> Leaderboard:  # noqa: B0
     for place, standing in enumerate(ranked, 1):
         standing.rank = place
         gains = metric.gains(standing.run.end, ranked[0].run.end)
-        standing.tied_with_best = not (statistics.is_gain(gains) or statistics.is_gain(-gains))
+        differs = statistics.is_gain(gains) or statistics.is_gain(-gains)
+        standing.tied_with_best = not differs or standing.run.summary.split.eval_was_trained_on
     rest = sorted((s for s in standings if not s.rank), key=progress, reverse=True)
     firsts = {s.run.summary.model.fingerprint: s.run for s in reversed(ranked) if s.run.step}
     starts = [(run, _figures(run.start, shared, metric, False)) for run in firsts.values()]
@@ -145,7 +147,9 @@ def _figures(evidence: Evidence, shared: list[PairKey], metric: Metric, is_stric
     keys, figures = shared if has_all else list(evidence.pairs), Figures()
     if keys:
         found = logps(evidence.pairs, keys)
-        figures.accuracy = statistics.share(found[:, 0] > found[:, 1])
+        figures.accuracy = statistics.share(
+            found[:, 0] > found[:, 1], prompts_of(evidence.pairs, keys)
+        )
         figures.margin = float(statistics.margins(found).mean())
     if metric.is_of_pairs and (keys or evidence.pairs):
         values = metric.values(evidence)

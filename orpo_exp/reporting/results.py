@@ -1,6 +1,7 @@
 """A run or a sweep, for a notebook. It reads the folder's files, and imports nothing they name."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -35,7 +36,7 @@ class Results:
     @property
     def scores(self) -> "pandas.DataFrame":
         """A row for each pair that was evaluated, with the exported weights or else the latest."""
-        return self._table(lambda run: run.folder.read_lines(run.scores_file))
+        return self._table(lambda run: run.score_lines)
 
     @property
     def answers(self) -> "pandas.DataFrame":
@@ -79,7 +80,10 @@ def load_run(path: str | os.PathLike[str]) -> Results:
         return Results(folder.path, _export_of(winner.folder) if winner else None, record)
     if folder.summary.task is None:
         raise OrpoError(f"{folder.path} holds no run and no sweep. Name a job's run_dir.")
-    return Results(folder.path, _export_of(folder), folder.summary.as_dict())
+    stored = folder.summary.as_dict()
+    with suppress(OrpoError):  # The file as it is, and not as this release reads an older format.
+        stored = read_versioned(folder.path / "summary.json")
+    return Results(folder.path, _export_of(folder), stored)
 
 
 def _export_of(folder: RunFolder) -> Path | None:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from orpo_exp.config.keys import has_mark
+from orpo_exp.config.marks import Mark
 from orpo_exp.config.settings import flatten
 from orpo_exp.console import notice
 from orpo_exp.storage.paths import read_json
@@ -14,8 +16,8 @@ from orpo_exp.storage.run_folder import (
     SAMPLES_FILE,
     SWEEP_FILE,
     TEST_FILE,
+    UNQUANTISED_FILE,
     RunFolder,
-    first_and_last,
     open_trial,
     read_versioned,
     scores_file,
@@ -27,7 +29,6 @@ Pairs = dict[PairKey, dict[str, Any]]
 
 
 SEED = "train.seed"
-_NO_SETTING = ("run_dir", "tracker.", "distributed.", "plan.")
 
 
 class Evidence(NamedTuple):
@@ -88,32 +89,58 @@ class Run:
     def scores_file(self) -> str:
         return "scores.jsonl" if self.summary.task == "eval" else scores_file(self.step or 0)
 
-    @cached_property
+    @property
+    def score_lines(self) -> list[dict[str, Any]]:
+        return (
+            list(self.after.values())
+            if self._unquantised
+            else self.folder.read_lines(self.scores_file)
+        )
+
+    @property
     def held_out(self) -> dict[str, Any]:
-        return self.folder.evaluations().get(self.step or 0) or self.summary.eval
+        return self.end.metrics
 
-    @cached_property
+    @property
     def before(self) -> Pairs:
-        return self.pairs(scores_file(0))
+        return self.start.pairs
 
-    @cached_property
+    @property
     def after(self) -> Pairs:
-        return self.pairs(self.scores_file)
+        return self.end.pairs
 
     @cached_property
     def start(self) -> Evidence:
-        return Evidence(self.folder.evaluations().get(0, {}), self.before, self._answers(0))
+        if self._unquantised:
+            return self._unquantised[0]
+        metrics = self.folder.evaluations().get(0, {})
+        return Evidence(metrics, self.pairs(scores_file(0)), self._answers(0))
 
     @cached_property
     def end(self) -> Evidence:
-        return Evidence(self.held_out, self.after, self._answers(self.step))
+        if self._unquantised:
+            return self._unquantised[1]
+        metrics = self.folder.evaluations().get(self.step or 0) or self.summary.eval
+        return Evidence(metrics, self.pairs(self.scores_file), self._answers(self.step))
 
     @cached_property
     def test(self) -> tuple[Evidence, Evidence] | None:
         """The starting model and the exported one, on the test set."""
-        if not (metrics := self.summary.test) or not (self.folder.path / TEST_FILE).exists():
+        return self._before_and_after(self.summary.test, TEST_FILE)
+
+    @cached_property
+    def _unquantised(self) -> tuple[Evidence, Evidence] | None:
+        """QLoRA trains on rounded weights and exports on the real ones, which these are of."""
+        metrics = self.summary.unquantised
+        is_current = metrics is not None and metrics["step"] == self.step
+        return self._before_and_after(metrics, UNQUANTISED_FILE) if is_current else None
+
+    def _before_and_after(
+        self, metrics: dict[str, Any] | None, name: str
+    ) -> tuple[Evidence, Evidence] | None:
+        if not metrics or not (self.folder.path / name).exists():
             return None
-        lines = read_json(self.folder.path / TEST_FILE)
+        lines = read_json(self.folder.path / name)
         before, after = (
             Evidence(metrics[when], self._keyed(lines[when]["scores"]), lines[when]["answers"])
             for when in ("before", "after")
@@ -126,7 +153,7 @@ class Run:
     @cached_property
     def samples(self) -> list[dict[str, Any]]:
         """Each prompt, with its answer before and after."""
-        lines = first_and_last(self.folder.read_lines(SAMPLES_FILE), self.step)
+        lines = zip(self.start.answers, self.end.answers, strict=False)
         return [after | {"before": before["answer"]} for before, after in lines]
 
     def curve(self, split: str, name: str) -> np.ndarray:
@@ -172,7 +199,7 @@ def runs_inside(path: Path) -> list[Run]:
     for key in {key: None for config in configs for key in config}:
         # A key that a run lacks is newer than it, or belongs to another loss.
         values = {str(config[key]) for config in configs if key in config}
-        for run in runs if len(values) > 1 and not key.startswith(_NO_SETTING) else ():
+        for run in runs if len(values) > 1 and not has_mark(key, Mark.NO_SETTING) else ():
             run.swept |= {key: str(run.config[key])} if key in run.config else {}
     return runs
 
@@ -181,3 +208,8 @@ def logps(pairs: Pairs, keys: list[PairKey] | None = None) -> np.ndarray:
     """[pairs, 2]: the chosen and the rejected answer's mean log-probability."""
     lines = pairs.values() if keys is None else [pairs[key] for key in keys]
     return np.array([(n["logps/chosen"], n["logps/rejected"]) for n in lines]).reshape(-1, 2)
+
+
+def prompts_of(pairs: Pairs, keys: list[PairKey]) -> list[Any]:
+    """A label for each pair's prompt. A pair whose prompt isn't recorded stands alone."""
+    return [pairs[key].get("prompt_id", key) for key in keys]

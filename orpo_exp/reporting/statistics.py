@@ -1,12 +1,19 @@
-"""Intervals and tests on held-out pairs, all at the 95% level."""
+"""Intervals and tests, all at the 95% level. The prompt is the unit of each.
+
+Pairs that share a prompt rise and fall together, so `prompts` says which those are: [pairs], with
+the same label for the same prompt.
+"""
 
 import math
+from collections.abc import Sequence
+from statistics import NormalDist
 from typing import Any, NamedTuple
 
 import numpy as np
 
 LEVEL = 0.05
 _PRIOR = np.array([0.1, 1e-9])  # Precisions, of the model's term and of length's.
+_LARGEST_LOGIT = 12.0
 
 
 class Estimate(NamedTuple):
@@ -15,63 +22,129 @@ class Estimate(NamedTuple):
     high: float
 
 
-def share(hits: np.ndarray) -> Estimate:
-    """Wilson's interval, which holds for few pairs and near 0 or 1."""
-    interval = _stats().binomtest(int(hits.sum()), len(hits)).proportion_ci(1 - LEVEL, "wilson")
-    return Estimate(float(hits.mean()), *map(float, interval))
+def by_prompt(values: np.ndarray, prompts: Sequence[Any]) -> np.ndarray:
+    """[pairs] to [prompts], summed."""
+    places: dict[Any, int] = {}
+    numbers = [places.setdefault(prompt, len(places)) for prompt in prompts]
+    return np.bincount(np.array(numbers, int), values)
 
 
-def win_rate(outcomes: np.ndarray) -> Estimate:
-    """Wilson's interval, with a tie as half a win. Ties make it wider than it need be."""
-    rate, spread = float(outcomes.mean()), _stats().norm.ppf(1 - LEVEL / 2) ** 2 / len(outcomes)
+def share(hits: np.ndarray, prompts: Sequence[Any]) -> Estimate:
+    """Wilson's interval, for as many independent pairs as would be equally precise."""
+    rate, count = float(hits.mean()), float(len(hits))
+    residuals = by_prompt(hits - rate, prompts)
+    if len(residuals) < len(hits):
+        variance = _variance_of_mean(residuals, len(hits))
+        is_known = 0 < rate < 1 and 0 < variance < math.inf
+        count = min(count, rate * (1 - rate) / variance) if is_known else len(residuals)
+    spread = _z() ** 2 / count
     centre, half = rate + spread / 2, math.sqrt(spread * (rate * (1 - rate) + spread / 4))
     return Estimate(
-        rate, *(float(np.clip((centre + x) / (1 + spread), 0, 1)) for x in (-half, half))
+        rate, max(0.0, (centre - half) / (1 + spread)), min(1.0, (centre + half) / (1 + spread))
     )
 
 
-def length_controlled(outcomes: np.ndarray, gaps: np.ndarray) -> float:
+def mean(values: np.ndarray, prompts: Sequence[Any]) -> Estimate:
+    """Student's interval."""
+    value = float(values.mean())
+    residuals = by_prompt(values - value, prompts)
+    if len(residuals) < 2:
+        return Estimate(value, -math.inf, math.inf)
+    error = math.sqrt(_variance_of_mean(residuals, len(values)))
+    half = float(_stats().t.ppf(1 - LEVEL / 2, len(residuals) - 1)) * error
+    return Estimate(value, value - half, value + half)
+
+
+def _variance_of_mean(residuals: np.ndarray, pairs: int) -> float:
+    prompts = len(residuals)
+    if prompts < 2:
+        return math.inf
+    return float(np.square(residuals).sum() * prompts / (prompts - 1) / pairs**2)
+
+
+def win_rate(outcomes: np.ndarray) -> Estimate:
+    """With a tie as half a win. It is Tango's score interval, which is Wilson's without ties.
+
+    It leaves out 50% only where the exact sign test agrees, which matters with few decided prompts.
+    """
+    from scipy.optimize import brentq
+
+    count, wins, losses = len(outcomes), (outcomes == 1).sum(), (outcomes == 0).sum()
+
+    def excess(lead: float, wins: int, losses: int) -> float:
+        """Positive where the wins rule out so small a lead of their share over the losses'."""
+        b = (2 * count - wins + losses) * lead - wins - losses
+        loss_share = (math.sqrt(max(0, b**2 + 8 * count * losses * lead * (1 - lead))) - b) / (
+            4 * count
+        )
+        variance = count * max(0, 2 * loss_share + lead * (1 - lead))
+        return wins - losses - count * lead - _z() * math.sqrt(variance)
+
+    def lowest(wins: int, losses: int) -> float:
+        if losses == count:
+            return 0.0
+        lead = brentq(excess, -1, min((wins - losses) / count, 1 - 1e-9), args=(wins, losses))
+        is_clear = is_gain(np.repeat([1.0, -1.0], [wins, losses]))
+        return (1 + (lead if is_clear else min(lead, 0))) / 2
+
+    return Estimate(float(outcomes.mean()), lowest(wins, losses), 1 - lowest(losses, wins))
+
+
+def length_controlled(outcomes: np.ndarray, gaps: np.ndarray) -> Estimate:
     """The win rate that a logistic fit gives for answers of equal length (arXiv 2404.04475).
 
     `gaps` are the differences in length. The paper's term for a prompt's difficulty needs many
     models, and is left out. A weak prior on the model's own term lets length take all the credit
-    where it alone explains the outcomes.
+    where it alone explains the outcomes. The interval is the profile likelihood's, with no prior,
+    so it is wide where the data can't tell length from merit.
     """
     from scipy import optimize, special
 
     terms = np.stack([np.ones(len(gaps)), np.tanh(gaps / (gaps.std() or 1))], axis=1)
 
-    def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
-        logits, pull = terms @ weights, _PRIOR * weights
+    def loss(weights: np.ndarray, prior: Any = 0.0) -> tuple[float, np.ndarray]:
+        logits, pull = terms @ weights, prior * weights
         value = (np.logaddexp(0, logits) - outcomes * logits).sum() + pull @ weights / 2
         return value, terms.T @ (special.expit(logits) - outcomes) + pull
 
-    return float(special.expit(optimize.minimize(loss, np.zeros(2), jac=True).x[0]))
+    def profile(logit: float) -> float:
+        bounds = (-10 * _LARGEST_LOGIT, 10 * _LARGEST_LOGIT)
+        return optimize.minimize_scalar(lambda b: loss(np.array([logit, b]))[0], bounds=bounds).fun
 
+    fitted = optimize.minimize(loss, np.zeros(2), args=(_PRIOR,), jac=True).x[0]
+    best = optimize.minimize_scalar(profile, bounds=(-_LARGEST_LOGIT, _LARGEST_LOGIT))
+    ceiling = best.fun + _stats().t.ppf(1 - LEVEL / 2, max(1, len(gaps) - 2)) ** 2 / 2
 
-def mean(values: np.ndarray) -> Estimate:
-    """Student's interval."""
-    value = float(values.mean())
-    if len(values) < 2:
-        return Estimate(value, -math.inf, math.inf)
-    error = values.std(ddof=1) / math.sqrt(len(values))
-    low, high = _stats().t.interval(1 - LEVEL, len(values) - 1)
-    return Estimate(value, float(value + low * error), float(value + high * error))
+    def bound(edge: float) -> float:
+        if profile(edge) <= ceiling:
+            return float(edge > 0)
+        return float(special.expit(optimize.brentq(lambda x: profile(x) - ceiling, best.x, edge)))
+
+    rate = float(special.expit(fitted))
+    return Estimate(rate, min(rate, bound(-_LARGEST_LOGIT)), max(rate, bound(_LARGEST_LOGIT)))
 
 
 def chance_of_gain(gains: np.ndarray) -> float:
-    """The one-sided p-value of paired differences, by Student's test.
+    """The one-sided p-value of paired differences, one for each prompt.
 
-    Where all changes have one size, as with hits and misses, only their signs can tell. That is
-    McNemar's exact test.
+    Counts of hits get the exact test that flips each prompt's sign, which for one pair to a prompt
+    is McNemar's. Other values get Student's test, and no less than the chance of their signs alone.
     """
     changed = gains[gains != 0]
     if not len(changed):
         return 1.0
-    if np.allclose(np.abs(changed), abs(changed[0]), rtol=1e-6, atol=0):
-        wins = int((changed > 0).sum())
-        return float(_stats().binomtest(wins, len(changed), alternative="greater").pvalue)
-    return float(_stats().ttest_1samp(gains, 0, alternative="greater").pvalue)
+    steps = changed / np.abs(changed).min()
+    if not (np.allclose(steps, steps.round()) and np.abs(steps).max() <= 100):
+        steps = changed
+    if not (np.allclose(steps, steps.round(), rtol=0) and np.abs(steps).max() <= 100):
+        student = _stats().ttest_1samp(gains, 0, alternative="greater").pvalue
+        return max(float(student), 0.5 ** len(changed))
+    steps, chances = steps.round().astype(int), np.ones(1)  # Of each total of the positive steps.
+    for size, count in zip(*np.unique(np.abs(steps), return_counts=True), strict=True):
+        own = np.zeros(size * count + 1)
+        own[::size] = _stats().binom.pmf(np.arange(count + 1), count, 0.5)
+        chances = np.convolve(chances, own)
+    return float(chances[steps[steps > 0].sum() :].sum())
 
 
 def is_gain(gains: np.ndarray, tries: int = 1) -> bool:
@@ -79,9 +152,8 @@ def is_gain(gains: np.ndarray, tries: int = 1) -> bool:
     return chance_of_gain(gains) < LEVEL / 2 / tries
 
 
-def differ(values: np.ndarray, others: np.ndarray) -> bool:
-    gains = values.astype(float) - others
-    return is_gain(gains) or is_gain(-gains)
+def _z() -> float:
+    return NormalDist().inv_cdf(1 - LEVEL / 2)
 
 
 def _stats() -> Any:

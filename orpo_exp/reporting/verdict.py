@@ -32,6 +32,8 @@ def verdict(board: Leaderboard) -> Verdict:
     others = [standing for standing in board.standings if standing.beats_start]
     if is_gain:
         headline = f"{winner.name} beats the starting model."
+    elif winner.summary.split.eval_was_trained_on and test is None:
+        headline = "There is no verdict, because the evaluation's prompts were trained on."
     elif best.beats_start:
         headline = f"The gain of {winner.name} did not hold up on the test set."
     elif others:
@@ -90,6 +92,9 @@ def _of_test(board: Leaderboard, test: dict[str, Any] | None) -> Iterator[str]:
 def _of_held_out(board: Leaderboard, winner: Run) -> Iterator[str]:
     before = next((figures.value for run, figures in board.starts if run is winner), None)
     change = _change(board, before, board.standings[0].figures.value)
+    if winner.summary.split.eval_was_trained_on:
+        yield f"On prompts that it was trained on, {winner.name}'s {change}."
+        return
     if len(board.standings) == 1:
         yield f"On held-out data, its {change}."
         return
@@ -139,6 +144,8 @@ def notes(board: Leaderboard) -> list[str]:
         return []
     best, lowest = ranked[0].run.name, "the lowest " * (metric.sign < 0)
     where = f"{board.pairs} held-out pairs" if metric.is_of_pairs else "held-out data"
+    if ranked[0].run.summary.split.eval_was_trained_on:
+        return [f"Ranked by {lowest}{metric.title} on prompts that were trained on."]
     found = [f"Ranked by {lowest}{metric.title} on {where}, and then by the log-odds margin."]
     if board.has_seeds:
         found.append("A setting's trials stand together, by their mean.")

@@ -1,7 +1,6 @@
 """The client for `gs://`. It waits out an outage, for our own files and for Orbax's alike."""
 
 import asyncio
-import os
 import time
 from typing import Any
 
@@ -10,7 +9,7 @@ from gcsfs.core import GCSFileSystem
 from gcsfs.retry import is_retriable
 
 from orpo_exp.console import warn
-from orpo_exp.errors import Outage, first_line
+from orpo_exp.errors import Outage, first_line, outage_seconds
 
 
 class PatientFileSystem(GCSFileSystem):
@@ -19,7 +18,7 @@ class PatientFileSystem(GCSFileSystem):
     _failing_since: float | None = None
 
     async def _call(self, *arguments: Any, **options: Any) -> Any:
-        limit = float(os.environ.get("ORPO_EXP_OUTAGE_SECONDS") or 600)
+        limit = outage_seconds()
         while True:
             began = time.monotonic()
             try:

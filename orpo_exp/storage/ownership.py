@@ -1,59 +1,31 @@
 """A folder's record of what we wrote in it. We replace or delete only that, if it is unchanged."""
 
 import hashlib
-import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from orpo_exp.config.tasks import TASKS
 from orpo_exp.console import warn
 from orpo_exp.errors import OrpoError
-from orpo_exp.storage import paths
+from orpo_exp.storage import paths, upgrade
 
 RECORD_FILE = ".written.json"
-_LOST_ROWS = ("skipped.jsonl", "cut.jsonl", "eval_skipped.jsonl", "eval_cut.jsonl")
-# What each task writes for the user, besides a training run's own state.
-OUTPUTS = {
-    "train": ("config.yaml", "report.html", *_LOST_ROWS),
-    "inspect": ("examples.jsonl", *_LOST_ROWS),
-    "eval": ("scores.jsonl", *_LOST_ROWS[:2]),
-    "plan": ("plan.json", "shape_*.hlo.txt"),
-    "bench": ("bench.json",),
-    "generate": ("answers.jsonl", "skipped.jsonl"),
-    "pairs": ("pairs.jsonl", "answers.jsonl", "skipped.jsonl"),
-    "compare": ("comparison.jsonl", "comparison.csv", "report.html", "skipped.jsonl"),
-    "iterate": (
-        *(
-            "comparison.jsonl",
-            "comparison.csv",
-            "report.html",
-            "skipped.jsonl",
-            "eval_skipped.jsonl",
-        ),
-        *("round_*/pairs.jsonl", "round_*/answers.jsonl", "round_*/comparison.jsonl"),
-    ),
-    "sweep": ("report.html", "leaderboard.csv", "settings.csv"),
-}
+DRAFT = ".draft"  # In `export/`, until the new export is whole.
+OUTPUTS = {name: task.outputs for name, task in TASKS.items()}
+OUTPUTS["sweep"] = ("report.html", "leaderboard.csv", "settings.csv")
 _STATE = (
     *("summary.json", "metrics.jsonl", "samples.jsonl", "sweep.json", "published_report.json"),
     *("checkpoints", "damaged_checkpoint_*", "evaluations", "export", "base", "trial_*", "round_*"),
     *("wandb", "tensorboard", "profile", "traceback.txt"),
 )
 _WEIGHTS = ("model*.safetensors*", "config.json", "adapter_*")  # These only make sense together.
-_EXPORTED = (*_WEIGHTS, "generation_config.json", "lineage.json", "README.md", "chat_template.*")
-_EXPORTED_TOKENIZER = (
-    "tokenizer*",
-    "*.model",
-    "vocab.*",
-    "merges.txt",
-    "*_tokens*.json",
-    "tekken.json",
+TOKENIZER_FILES = (
+    *("tokenizer*", "*.model", "vocab.*", "merges.txt", "tekken.json"),
+    *("special_tokens_map.json", "added_tokens.json", "chat_template.*"),
 )
-_OUR_CARD = re.compile(
-    r"---\n[^#]*?\n---\n\n# A model tuned with orpo-exp\n\n`.*\n\nLoad this folder.*apply\.\n"
-    r"(\n## Stage \d+: \S+\n\n(\|.*\|\n)+)+"
-)
+EXPORTED = (*_WEIGHTS, *TOKENIZER_FILES, "generation_config.json", "lineage.json", "README.md")
 _WRITING = "*"  # In place of a fingerprint, for a file that a killed job may have been writing.
 _WHOLE_BYTES, _SAMPLE_BYTES = 64 << 20, 1 << 20
 
@@ -102,43 +74,41 @@ class Written:
     def exporting(self, names: Iterable[str]) -> Iterator[Callable[[str], Path | None]]:
         """Gives, for each of `names` in `export/`, where to write it, or None if it is kept.
 
-        Locally the old export stays until the new one is whole. `config.json` is removed first and
-        comes last, so that a part of an export never loads.
+        The old export stays until the new one is whole. `config.json` is removed first and comes
+        last, so that a part of an export never loads.
         """
-        target, names = (
-            self.folder / "export",
-            sorted(names, key=lambda name: name == "config.json"),
-        )
+        target = self.folder / "export"
+        names = sorted(names, key=lambda name: name == "config.json")
+        assert names[-1:] == ["config.json"]
         kept = {name for name in names if not self.may_replace(f"export/{name}")}
         for name in sorted(kept):
             if _matches(Path(name).name, _WEIGHTS):
                 raise self._refusal(f"export/{name}", None)
             self._warn_kept(f"export/{name}")
-        new = [f"export/{name}" for name in names if name not in kept]
+        written = [name for name in names if name not in kept]
+        new = [f"export/{name}" for name in written]
         old = [n for n in self.files if n.startswith("export/") and self.may_replace(n)]
-        draft = target if paths.in_bucket(target) else target / ".draft"
 
-        def clear() -> None:
+        # Moving a file in a bucket copies it, which a first export has no need of.
+        draft = target if paths.in_bucket(target) and not old else target / DRAFT
+        paths.remove_folder(target / DRAFT)
+        for name in written:
+            paths.make_folder((draft / name).parent)
+        if draft == target:
+            self._record(dict.fromkeys(new, _WRITING))
+        try:
+            yield lambda name: None if name in kept else draft / name
+        except BaseException:
+            if not paths.in_bucket(target):  # A bucket may be what failed.
+                paths.remove_folder(draft)
+            raise
+        if draft != target:
             self._record(dict.fromkeys(old + new, _WRITING))
             for name in sorted(old, key=lambda name: name != "export/config.json"):
                 (self.folder / name).unlink(missing_ok=True)
-
-        if draft == target:
-            clear()
-        else:
+            for name in written:
+                paths.move_file(draft / name, target / name)
             paths.remove_folder(draft)
-            for name in names:
-                (target.resolve() / draft.name / name).parent.mkdir(parents=True, exist_ok=True)
-        try:
-            yield lambda name: None if name in kept else draft / name
-            if draft != target:
-                clear()
-                for name in (name for name in names if name not in kept):
-                    (target / name).parent.mkdir(exist_ok=True)
-                    (draft / name).replace(target / name)
-        finally:
-            if draft != target:
-                paths.remove_folder(draft)
         self.files = {name: mark for name, mark in self.files.items() if name not in old}
         self._record({name: _fingerprint(self.folder / name) for name in new})
 
@@ -167,16 +137,14 @@ class Written:
         ]
 
     def _adopted(self, task: str) -> dict[str, str]:
-        """Commit 4127cf9 kept no record, so the names that it used count as ours."""
+        """With no record, the names that the task writes count as ours."""
         names = self._present(OUTPUTS.get(task, ()))
         for name in self._export() if task == "train" else ():
             file = self.folder / name
-            if file.name == "README.md" and not _OUR_CARD.fullmatch(
-                file.read_bytes().decode(errors="replace")
-            ):
+            if file.name == "README.md" and not upgrade.is_unedited_card(file):
                 continue
-            names += [name] * _matches(file.name, _EXPORTED + _EXPORTED_TOKENIZER)
-        names = [name for name in names if name != "settings.csv"]  # That is newer than it.
+            names += [name] * _matches(file.name, EXPORTED)
+        names = [name for name in names if name != "settings.csv"]  # It always has a record.
         return {name: _fingerprint(self.folder / name) for name in names}
 
     def _whose(self, name: str) -> str:

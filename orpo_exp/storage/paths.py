@@ -16,6 +16,9 @@ from typing import IO, Any, cast
 
 PACKAGE = Path(__file__).parents[1]
 _BLOCK = 1 << 22
+# With TensorFlow installed, etils would use its client for `gs://`, which waits out no outage.
+os.environ["EPATH_USE_TF"] = "0"
+_uploaded: dict[Path, Any] = {}  # The size and time that each file had when it was sent.
 _UTF8 = codecs.getwriter("utf-8")
 
 
@@ -52,6 +55,20 @@ def local_folder(path: Path) -> Path:
     return path
 
 
+def upload_local_files(path: Path) -> None:
+    """Copies what trackers and the profiler wrote in a bucket's stand-in, if it has changed."""
+    if not in_bucket(path):
+        return
+    local = local_folder(path)
+    for name in ("wandb", "tensorboard", "profile"):
+        for file in (local / name).rglob("*"):
+            state = file.is_file() and (file.stat().st_size, file.stat().st_mtime_ns)
+            is_debugging = file.suffix == ".log" or "tmp" in file.relative_to(local).parts
+            if state and not is_debugging and _uploaded.get(file) != state:
+                copy_file(file, path / file.relative_to(local).as_posix())
+                _uploaded[file] = state
+
+
 def make_folder(path: Path) -> None:
     if not in_bucket(path):  # There a folder is only the start of its files' names.
         path.mkdir(parents=True, exist_ok=True)
@@ -62,12 +79,25 @@ def remove_folder(path: Path) -> None:
         cast(Any, path).rmtree() if in_bucket(path) else shutil.rmtree(path)
 
 
+def copy_file(source: Path, target: Path) -> None:
+    with source.open("rb") as reader, target.open("wb") as writer:
+        shutil.copyfileobj(reader, writer, _BLOCK)
+
+
+def move_file(source: Path, target: Path) -> None:
+    if in_bucket(source):
+        copy_file(source, target)
+        source.unlink()
+    else:
+        make_folder(target.parent)
+        source.replace(target)
+
+
 def copy_files(source: Path, target: Path, but: Iterable[str] = ()) -> None:
     """The files that lie directly in a folder."""
     for file in source.iterdir():
         if file.name not in but and not file.is_dir():
-            with file.open("rb") as reader, (target / file.name).open("wb") as writer:
-                shutil.copyfileobj(reader, writer, _BLOCK)
+            copy_file(file, target / file.name)
 
 
 def files_below(folder: Path) -> list[str]:
@@ -85,8 +115,7 @@ def move_folder(source: Path, target: Path) -> None:
         shutil.move(source, target)
         return
     for name in files_below(source):
-        with (source / name).open("rb") as reader, (target / name).open("wb") as writer:
-            shutil.copyfileobj(reader, writer, _BLOCK)
+        copy_file(source / name, target / name)
     remove_folder(source)
 
 

@@ -20,9 +20,12 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from orpo_exp.config.settings import flatten
 from orpo_exp.console import warn
-from orpo_exp.errors import OrpoError
+from orpo_exp.errors import Diverged, Interrupted, OrpoError, Outage, explain, first_line
 from orpo_exp.parallel import hosts
+from orpo_exp.storage import upgrade
+from orpo_exp.storage.identity import settings_of
 from orpo_exp.storage.ownership import OUTPUTS, Written
 from orpo_exp.storage.paths import (
     in_bucket,
@@ -41,6 +44,8 @@ SWEEP_FILE = "sweep.json"
 SAMPLES_FILE = "samples.jsonl"
 REFERENCE_FILE = "reference.safetensors"
 TEST_FILE = "evaluations/test.json"
+UNQUANTISED_FILE = "evaluations/unquantised.json"
+PROMPTS_FILE = "trained_prompts.json"
 _LIBRARIES = (
     "orpo-exp jax jaxlib flax optax orbax-checkpoint transformers tokenizers datasets wandb"
 )
@@ -144,9 +149,20 @@ class RunFolder:
         self._change_summary(changes)
         if hosts.is_main():
             try:
-                self._flush(self.metrics_file)
+                if self.summary.is_training_run:
+                    self._flush(self.metrics_file)
             finally:
                 self._write_summary(self.path / "summary.json")
+
+    def record_failure(self, error: BaseException) -> None:
+        """The status that an error leaves. The storage may be what failed."""
+        if isinstance(error, Interrupted | KeyboardInterrupt):
+            changes: dict[str, Any] = {"status": Status.INTERRUPTED}
+        else:
+            status = Status.DIVERGED if isinstance(error, Diverged) else Status.FAILED
+            changes = {"status": status, "error": explain(error) or first_line(error)}
+        with suppress(OSError, Outage):
+            self.record_ending(**changes)
 
     def _write_summary(self, file: Path) -> None:
         write_json(file, self.summary.as_dict())
@@ -166,6 +182,12 @@ class RunFolder:
         """The run's own, even if the user has edited `config.yaml` for their next one."""
         name = _SPARE_CONFIG if (self.path / _SPARE_CONFIG).exists() else "config.yaml"
         return yaml.safe_load((self.path / name).read_text(encoding="utf-8"))
+
+    def stored_settings(self) -> dict[str, Any]:
+        """By dotted keys. A job that writes no config has those of its identity alone."""
+        has_config = any((self.path / name).exists() for name in (_SPARE_CONFIG, "config.yaml"))
+        stored = flatten(self.read_config()) if has_config and self.summary.is_training_run else {}
+        return settings_of(self.summary.identity) | stored
 
     def write_value(self, name: str, value: Any) -> None:
         def write(file: Path) -> None:
@@ -223,11 +245,14 @@ class RunFolder:
         logged = sum(line["split"] == "train" for line in self.metrics)
         if logged < step:
             warn(f"{self.metrics_file} lacks {step - logged} of the first {step} steps' metrics.")
-        for name in (_SPARE_METRICS, self.metrics_file.name):
-            self.write_lines(name, self.metrics)
+        self.rewrite_metrics()
         stop = self.summary.stopped_early
         ended = {"stopped_early": None} if stop and stop.step != step else {}
         self.update_summary(step=step, **ended)
+
+    def rewrite_metrics(self) -> None:
+        for name in (_SPARE_METRICS, self.metrics_file.name):
+            self.write_lines(name, self.metrics)
 
     def remove_weights(self) -> None:
         """Metrics, scores and answers stay. It has no barrier, and a killed one can be repeated."""
@@ -271,12 +296,6 @@ def scores_file(step: int) -> str:
     return f"evaluations/{step}.jsonl"
 
 
-def first_and_last(samples: list[dict[str, Any]], step: int | None) -> list[tuple[dict, dict]]:
-    """Each prompt's line at step 0, with its line at `step`."""
-    first, last = ([line for line in samples if line["step"] == at] for at in (0, step))
-    return list(zip(first, last, strict=False))
-
-
 def read_versioned(file: Path) -> dict[str, Any]:
     """A JSON file of ours that has a `format_version`. Nothing, if it isn't there."""
     if not file.exists():
@@ -295,9 +314,12 @@ def read_versioned(file: Path) -> dict[str, Any]:
 
 
 def _read_summary(file: Path) -> Summary:
+    def first_round() -> dict[str, Any]:
+        return open_trial(file.parent / "round_1").stored_settings()
+
     try:
-        return Summary.model_validate(read_versioned(file))
-    except ValidationError as error:
+        return Summary.model_validate(upgrade.summary(read_versioned(file), first_round))
+    except (ValidationError, KeyError) as error:
         raise _not_ours(file) from error
 
 

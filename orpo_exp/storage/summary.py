@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Status(StrEnum):
@@ -41,6 +41,8 @@ class DataCheck(Record):
     cuts: dict[str, int] = {}  # By part: prompt, chosen and rejected.
     lengths: dict[str, dict[str, int]] = {}  # By part: `median`, `p95` and `max`.
     duplicates: int = 0
+    contradictions: int = 0  # Pairs that are an earlier one with its answers swapped.
+    contradicting_rows: list[list[int]] = []  # The first few, each as [row, the earlier row].
     chosen_longer: float | None = None  # Shares of the pairs.
     chosen_shorter: float | None = None
     notes: dict[str, dict[str, int]] = {}  # By what was repaired: `rows` and `first_row`.
@@ -52,13 +54,21 @@ class Split(Record):
     eval: int = 0
     test: int = 0
     prompts_in_both: int = 0
+    left_out: int = 0  # The examples of those prompts, which evaluation leaves out,
+    eval_was_trained_on: bool = False  # unless it would have nothing else.
     sources: dict[str, dict[str, int]] = {}  # Of a mixture: `train`, `eval`, and `drawn` an epoch.
+
+    @property
+    def evaluated(self) -> str:
+        """The true name for what evaluations score."""
+        return "trained on" if self.eval_was_trained_on else "held out"
 
 
 class StartingModel(Record):
     path: str = ""
     commit: str | None = None
     fingerprint: str = ""
+    base: "StartingModel | None" = None  # Of an adapter.
 
 
 class TemplateTokens(Record):
@@ -97,7 +107,8 @@ class Summary(Record):
     split: Split = Split()
     held_out: str = ""  # The fingerprint of the data that evaluations score.
     identity: dict[str, Any] = {}  # By config key, all that decides the result.
-    code: dict[str, str] = {}  # By config key, the fingerprint of the user's file that it names.
+    defaults: dict[str, Any] = {}  # The values that unset keys were given.
+    judge: dict[str, Any] = {}  # The identity of the verdicts on a run's sample answers.
     model: StartingModel = StartingModel()
     template_tokens: TemplateTokens | None = None
     tokenisation: int = 1  # Rises when a release corrects how rows become tokens.
@@ -105,13 +116,14 @@ class Summary(Record):
     eval: dict[str, Any] = {}  # The last evaluation's metrics.
     rungs: dict[str, dict[str, Any]] = {}  # The same at each rung, by its share of the steps.
     test: dict[str, Any] | None = None  # The test set's `step`, and metrics `before` and `after`.
+    unquantised: dict[str, Any] | None = None  # The same for QLoRA's export, on held-out data.
     export: Exported | None = None
     weights_removed: bool = False  # By a sweep that keeps only its best.
     plan: dict[str, Any] = {}
     bench: dict[str, Any] = {}
     answers: dict[str, Any] = {}  # How they stop, loop and score.
     rounds: list[dict[str, Any]] = []  # Of task=iterate: each finished one's figures.
-    pairing: dict[str, Any] = {}  # And the counts of the latest pairs.
+    pairings: list[dict[str, Any]] = []  # And the counts of each round's pairs.
     versions: dict[str, str | None] = {}
 
     @property

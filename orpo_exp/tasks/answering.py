@@ -1,20 +1,23 @@
 """What the tasks that write answers share: a model that answers, its prompts, and resuming."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from orpo_exp.config.settings import Config, GenerateSettings, flatten
+from orpo_exp.config.marks import Result
+from orpo_exp.config.settings import Config, GenerateSettings
 from orpo_exp.console import progress_bar, say
 from orpo_exp.data.prompts import Prompt, Prompts, read_prompts
 from orpo_exp.data.sources import find_sources
+from orpo_exp.data.stream import Subset
 from orpo_exp.data.template import read_template
 from orpo_exp.data.tokenize import Encoder, SeparateEncoder
-from orpo_exp.errors import OrpoError, SkipRow
+from orpo_exp.errors import SkipRow
 from orpo_exp.evaluation.frozen import Frozen, load_frozen
 from orpo_exp.evaluation.quality import describe_answer
 from orpo_exp.evaluation.scores import retain_nll
@@ -24,6 +27,7 @@ from orpo_exp.inference.generate import Generator, Request
 from orpo_exp.losses import LossConfig
 from orpo_exp.parallel import hosts
 from orpo_exp.parallel.stopping import stop_if_asked
+from orpo_exp.storage.identity import TOKENS, Identity, identify, refuse_changes
 from orpo_exp.storage.journal import journal
 from orpo_exp.storage.paths import digest_values
 from orpo_exp.storage.run_folder import RunFolder
@@ -34,12 +38,9 @@ from orpo_exp.tasks.shape import pick_max_length
 from orpo_exp.tasks.templates import make_chat
 from orpo_exp.training.layout import Workload, default_microbatch_tokens
 from orpo_exp.training.packed.layout import PackedLayout
+from orpo_exp.training.state import default_dtype
 
 Line = dict[str, Any]
-_DECIDING = (
-    *("generate.max_tokens", "generate.temperature", "generate.top_p", "train.seed"),
-    *("model.dtype", "model.lora.frozen_dtype", "data.template_args."),
-)
 
 
 class Answerer:
@@ -71,6 +72,11 @@ class Answerer:
         return digest_values(
             [self.model.fingerprint, self.chat.choice == "none", self.chat.template]
         )
+
+    def tokens_fingerprint(self, prompts: Sequence[Prompt]) -> str:
+        """Of what the model is sent, where it stops, and how its answers are spelled."""
+        vocabulary = sorted(self.chat.tokenizer.get_vocab().items())
+        return digest_values([self.end_ids, vocabulary, *(self.ids(p).tolist() for p in prompts)])
 
     def generator(self, settings: GenerateSettings, seed: int) -> Generator:
         return Generator(self.programs, *self.frozen, self.end_ids, settings, seed % 2**32)
@@ -122,8 +128,20 @@ class Answerer:
             [self._line(p, s, ids[p.number], found[p.number, s]) for s in samples] for p in prompts
         ]
 
+    def as_trained(self, prompt: Prompt, answer: str) -> str:
+        """Without the space that a template puts before an answer, and will put there again."""
+        return answer if self._continues(prompt) else answer.removeprefix(self.chat.answer_lead)
+
+    def _continues(self, prompt: Prompt) -> bool:
+        is_text = isinstance(prompt.sample.prompt, str) and not prompt.sample.is_chat
+        return is_text and not (self.chat.wraps_strings or self.model.spec.encoder)
+
+    @cached_property
+    def retained_text(self) -> Subset | None:
+        return load_retained(self.config.data, self.encoder)
+
     def retained(self) -> dict[str, float]:
-        if (text := load_retained(self.config.data, self.encoder)) is None:
+        if (text := self.retained_text) is None:
             return {}
         (architecture, mesh, weights), lengths = self.frozen, text.index["lengths"]
         limit = default_microbatch_tokens(mesh.devices.flat[0].platform)
@@ -132,12 +150,11 @@ class Answerer:
         return {"retain_nll": retain_nll(layout, weights, text)}
 
     def _line(self, prompt: Prompt, sample: int, asked: np.ndarray, ids: list[int]) -> Line:
-        is_text = isinstance(prompt.sample.prompt, str) and not prompt.sample.is_chat
-        continues = is_text and not (self.chat.wraps_strings or self.model.spec.encoder)
+        continues = self._continues(prompt)
         line = prompt.origin | {"sample": sample, "prompt": prompt.text}
         line |= {"messages": prompt.messages} if len(prompt.messages) > 1 else {}
-        before = asked.tolist() if continues else []
-        return line | describe_answer(self.chat.tokenizer, before, ids, self.end_ids)
+        tokenizer = self.chat.tokenizer
+        return line | describe_answer(tokenizer, asked.tolist(), ids, self.end_ids, continues)
 
 
 def start_answering(job: Job) -> tuple[Answerer, Prompts]:
@@ -149,39 +166,43 @@ def start_answering(job: Job) -> tuple[Answerer, Prompts]:
     return answerer, prompts.without(answerer.refusal)
 
 
-def open_answers(
-    job: Job,
-    folder: RunFolder,
-    prompts: Prompts,
-    contents: dict[str, str],
-    keys: Sequence[str] = (),
-) -> None:
-    """Starts the summary, unless the folder holds answers that were written under other settings.
+def answers_identity(
+    config: Config, prompts: Prompts, models: dict[str, Answerer], contents: Identity | None = None
+) -> Identity:
+    """`models` are by the key that names each. `contents` has any further fingerprints."""
+    found: Identity = {key: answerer.fingerprint for key, answerer in models.items()}
+    found["data.path"] = fingerprint_of(prompts)
+    found[TOKENS] = digest_values(own.tokens_fingerprint(prompts.kept) for own in models.values())
+    found |= contents or {}
+    hosts.require_same("inputs compared", found)
+    model = replace(config.model, dtype=config.model.dtype or default_dtype())
+    results = [result for result in config.job_kind.results if result != Result.VERDICTS]
+    return identify(replace(config, model=model), results, found)
 
-    `contents` are fingerprints, and `keys` more settings that must stay, both by config key.
+
+@contextmanager
+def answering(
+    job: Job, folder: RunFolder, prompts: Prompts, identity: Identity, **kept: Any
+) -> Iterator[None]:
+    """Refuses a folder whose answers would change, and records how the job ends.
+
+    The figures of an earlier command go from the summary, but for the fields in `kept`.
     """
-    identity = _identity(job.config, keys)
-    contents = contents | {"data.path": fingerprint_of(prompts)}
-    hosts.require_same("inputs compared", contents)
-    stored, wanted = folder.summary.identity, identity | contents
-    changed = [key for key in stored | wanted if stored and stored.get(key) != wanted.get(key)]
-    if changed:
-        differences = "; ".join(
-            f"the content of {key}"
-            if key in contents
-            else f"{key} (it was {stored.get(key)}, and is now {wanted.get(key)})"
-            for key in changed
-        )
-        raise OrpoError(
-            f"{folder.path} holds answers that this would change: {differences}. "
-            "Undo the change to go on with them, or choose a new run_dir."
-        )
+    refuse_changes(folder.path, folder.summary.identity, identity)
     used, skipped = len(prompts.kept), len(prompts.skipped)
     rows = RowCounts(total=used + skipped, used=used, skipped=skipped, cut=0)
-    begin = folder.update_summary if stored else folder.start_summary
-    begin(task=job.config.task, status=Status.RUNNING, identity=wanted, rows=rows)
+    if left_out := prompts.turns_left_out:
+        kept["turns_left_out"] = left_out
+    folder.start_summary(
+        task=job.config.task, status=Status.RUNNING, identity=identity, rows=rows, **kept
+    )
     list_skipped(folder, prompts, "skipped.jsonl")
     say(f"To resume this job: {job.resume_hint(folder.path)}")
+    try:
+        yield
+    except (Exception, KeyboardInterrupt) as error:
+        folder.record_failure(error)
+        raise
 
 
 def fingerprint_of(prompts: Prompts) -> str:
@@ -193,11 +214,5 @@ def list_skipped(folder: RunFolder, prompts: Prompts, name: str) -> None:
     say(f"Prompts: {prompts.name}, {len(prompts.kept):,} used, {len(prompts.skipped):,} skipped")
     for reason, count in Counter(line["reason"] for line in prompts.skipped).most_common(8):
         say(f"  skipped     {count:,}: {reason}")
-
-
-def _identity(config: Config, keys: Sequence[str]) -> dict[str, Any]:
-    return {
-        key: list(value) if isinstance(value, tuple) else value
-        for key, value in flatten(config.as_dict()).items()
-        if key.startswith((*_DECIDING, *keys))
-    }
+    if prompts.turns_left_out:
+        say(f"  left out    {prompts.turns_left_out:,} later turns: only the first is answered")

@@ -22,7 +22,7 @@ from orpo_exp.parallel.mesh import LEAF_BY_LEAF, make_mesh, shardings_of
 from orpo_exp.storage.run_folder import RunFolder
 from orpo_exp.storage.summary import Status
 from orpo_exp.tasks.job import Job
-from orpo_exp.tasks.shape import model_shape, pick_max_length
+from orpo_exp.tasks.shape import WINDOWS, model_shape, pick_max_length
 from orpo_exp.training import memory, throughput
 from orpo_exp.training.fit import attention_kernel
 from orpo_exp.training.layout import Layout, Workload
@@ -41,9 +41,8 @@ _MEDIANS = {"cpu": (30, 40, 40), "accelerator": (130, 220, 190)}
 def run(job: Job, folder: RunFolder) -> None:
     config = job.config
     mesh, model = make_mesh(**asdict(config.mesh)), model_shape(config)
-    examples = _made_up(
-        config.train.batch_size, pick_max_length(config, model), model.spec.vocab_size
-    )
+    window = config.data.max_length or min(pick_max_length(config, model), WINDOWS[-1])
+    examples = _made_up(config.train.batch_size, window, model.spec.vocab_size)
     lengths = lengths_of(examples)
     say(f"Timing the shape of {model.name}, with random weights and made-up pairs.")
     layout = make_layout(

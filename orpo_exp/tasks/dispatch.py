@@ -1,11 +1,15 @@
 """Runs a job's task in its locked folder, on every host. JAX is loaded only when one runs."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib import import_module
 from pathlib import Path
 
 from orpo_exp import registry
-from orpo_exp.config.settings import ANSWER_TASKS, Config, flatten
+from orpo_exp.config.inheritance import inherit
+from orpo_exp.config.keys import has_mark, marked
+from orpo_exp.config.marks import Mark
+from orpo_exp.config.settings import Config, flatten
+from orpo_exp.config.tasks import TASKS, Task
 from orpo_exp.config.values import listed_paths
 from orpo_exp.errors import Interrupted, OrpoError
 from orpo_exp.parallel import hosts, stopping
@@ -14,41 +18,28 @@ from orpo_exp.storage.paths import as_path
 from orpo_exp.storage.run_folder import RunFolder
 from orpo_exp.tasks.job import Job
 
-# Hosts may keep the same files in different places. Their contents are compared later.
-_OWN_KEYS = (
-    "distributed.",
-    "run_dir",
-    "model.path",
-    "model.base_path",
-    "data.path",
-    "data.eval_path",
-    "data.chat",
-    "data.retain_path",
-    "judge.path",
-    "compare.baseline",
-)
-
 
 def run_job(job: Job) -> RunFolder:
     config = job.config
     join_hosts(config)
     task = import_module(f"orpo_exp.tasks.{config.task}").run
-    if config.task == "chat":
-        registry.load_plugins(config.plugins)
-        import_module("orpo_exp.training.setup").use_compile_cache(config)
-    if config.task in ("report", "chat"):  # Neither changes a run's own files, so it may be live.
+    if not config.job_kind.locks_folder:
+        if config.job_kind.needs_devices:
+            _prepare(config)
         folder = RunFolder(as_path(config.run_dir))
         task(job, folder)
         return folder
+
     # One host must not drop out of a collective, so with several a signal always waits its turn.
     with stopping.deferred(hosts.count() > 1), hosts.together("job done"):
         _require_same_config(config)
-        check_code(config)
-        import_module("orpo_exp.training.setup").use_compile_cache(config)
         with claim(config.run_dir) as path:
             with hosts.together("folder read"):  # Before process 0 changes it.
                 folder = RunFolder(path)
-                _refuse_overwriting(config, folder)
+                if folder.summary.task == config.task and folder.summary.identity:
+                    job = replace(job, config=inherit(config, folder.stored_settings()))
+                _prepare(job.config)
+                _refuse_overwriting(job.config, folder)
             with hosts.together("task done"):
                 try:
                     task(job, folder)
@@ -61,7 +52,7 @@ def run_job(job: Job) -> RunFolder:
 
 
 def join_hosts(config: Config) -> None:
-    hosts.join(**asdict(config.distributed), needs_devices=config.needs_devices)
+    hosts.join(**asdict(config.distributed), needs_devices=config.job_kind.needs_devices)
 
 
 def check_code(config: Config) -> None:
@@ -71,23 +62,30 @@ def check_code(config: Config) -> None:
     from orpo_exp.training.callbacks import find_callback
     from orpo_exp.training.optimizers import find_optimizer
 
+    kind = config.job_kind
     if config.task != "report":
         registry.load_plugins(config.plugins)
-    if config.task not in ("report", "export"):
+    if kind.has_loss:
         check_loss_settings(config.loss)
-    if config.judge.name and config.task in ("train", *ANSWER_TASKS):
+    if config.judge.name and (kind.trains or kind.answers_prompts):
         registry.resolve("judge.name", config.judge.name)
-    if config.task in ("train", "plan", "bench", "iterate"):
+    if kind.has_optimizer:
         find_optimizer(config.optim)
-    if config.task in ("train", "iterate"):
+    if kind.trains:
         find_tracker(config.tracker.kind)
         for name in config.train.callbacks:
             find_callback(name)
 
 
+def _prepare(config: Config) -> None:
+    check_code(config)
+    import_module("orpo_exp.training.setup").use_compile_cache(config)
+
+
 def _require_same_config(config: Config) -> None:
+    """Hosts may keep the same files in different places. Their contents are compared later."""
     flat = flatten(config.as_dict())
-    shared = {key: value for key, value in flat.items() if not key.startswith(_OWN_KEYS)}
+    shared = {key: value for key, value in flat.items() if not has_mark(key, Mark.PER_HOST)}
     hosts.require_same("configs compared", shared)
 
 
@@ -101,8 +99,9 @@ def _refuse_overwriting(config: Config, folder: RunFolder) -> None:
             f"run_dir {folder.path} holds a training run, which task={config.task} would spoil. "
             f"Choose another run_dir; the run's model is model.path={folder.export}."
         )
-    if (held := folder.summary.task) in ANSWER_TASKS and held != config.task:
+    held = folder.summary.task
+    if held != config.task and TASKS.get(held or "", Task()).answers_prompts:
         raise OrpoError(f"run_dir {folder.path} holds the results of task={held}. Choose another.")
-    data = config.data
-    named = [*listed_paths(data.path), *listed_paths(data.eval_path or ""), data.chat_template]
+    flat = flatten(config.as_dict())
+    named = [name for key in marked(Mark.IS_PATH) for name in listed_paths(flat[key] or "")]
     folder.written.refuse_others(config.task, [Path(name).expanduser() for name in named])

@@ -9,16 +9,16 @@ from orpo_exp.errors import OrpoError
 from orpo_exp.hf import hub
 from orpo_exp.hf.continuing import continuing
 from orpo_exp.hf.export import export_lora, export_model
-from orpo_exp.hf.folder import ModelFolder, find_model
-from orpo_exp.hf.model_card import LINEAGE_FILE, lineage, model_card
+from orpo_exp.hf.folder import LINEAGE_FILE, ModelFolder, find_model
+from orpo_exp.hf.model_card import CARD_FILE, lineage, model_card
 from orpo_exp.hf.template_tokens import with_tokens
 from orpo_exp.hf.weights import with_resolved_head
 from orpo_exp.models.architecture import Architecture
 from orpo_exp.parallel import hosts
 from orpo_exp.parallel.mesh import make_mesh
 from orpo_exp.parallel.programs import Programs
-from orpo_exp.storage.paths import to_json
-from orpo_exp.storage.run_folder import RunFolder
+from orpo_exp.storage.paths import read_json, to_json
+from orpo_exp.storage.run_folder import PROMPTS_FILE, RunFolder
 from orpo_exp.storage.summary import Exported
 from orpo_exp.tasks.job import Job
 from orpo_exp.training.checkpoint import Checkpoints, Damaged
@@ -47,10 +47,14 @@ def export_run(
     programs: Programs,
     last_params: Params | None = None,
     start: ModelFolder | None = None,
+    into: RunFolder | None = None,
 ) -> int:
-    """The last checkpoint's weights and the starting model are passed if they are at hand."""
+    """The last checkpoint's weights and the starting model are passed if they are at hand.
+
+    `into` is the folder of the job that this run is the last round of.
+    """
     steps, dtype = checkpoints.steps(), config.export.dtype
-    step = _pick_step(config.export.step, steps, folder)
+    step = pick_step(config.export.step, steps, folder)
     base = with_tokens(
         ModelFolder.at(str(folder.base), folder.base), folder.summary.template_tokens
     )
@@ -65,20 +69,21 @@ def export_run(
             raise OrpoError(
                 f"Can't export: {damage}. Set export.step to another: {listed}."
             ) from None
-    stages = lineage(folder, step)
-    texts = {
-        "README.md": model_card(stages, base.spec.encoder is not None),
-        LINEAGE_FILE: to_json({"stages": stages}, indent=2),
-    }
+    target, stages = into or folder, lineage(folder, step)
+    history = {"stages": stages} | ({"start": into.summary.model.as_dict()} if into else {})
+    texts = {CARD_FILE: model_card(stages, base), LINEAGE_FILE: to_json(history, indent=2)}
+    if (folder.path / PROMPTS_FILE).exists():
+        first_steps = read_json(folder.path / PROMPTS_FILE)
+        texts[PROMPTS_FILE] = to_json(sorted(k for k, at in first_steps.items() if at <= step))
     with hosts.together("exported"):
         if lora is None:
             if start is None and base.family.is_wrapper:
                 start = _frozen_model(folder, config)
-            export_model(params, start, base, folder.written, dtype, texts, programs)
+            export_model(params, start, base, target.written, dtype, texts, programs)
         else:
             start = start or _frozen_model(folder, config)
-            export_lora(params, lora, start, base, folder.written, dtype, texts, programs)
-    folder.update_summary(export=Exported(step=step, dtype=dtype))
+            export_lora(params, lora, start, base, target.written, dtype, texts, programs)
+    target.update_summary(export=Exported(step=step, dtype=dtype))
     return step
 
 
@@ -111,7 +116,7 @@ def _frozen_model(folder: RunFolder, config: Config) -> ModelFolder:
     )
 
 
-def _pick_step(wanted: str | int, steps: list[int], folder: RunFolder) -> int:
+def pick_step(wanted: str | int, steps: list[int], folder: RunFolder) -> int:
     if not steps:
         raise OrpoError("This run has no checkpoint yet. Resume it, and export afterwards.")
     if wanted == "last":

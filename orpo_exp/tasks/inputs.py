@@ -1,12 +1,15 @@
 """What every task starts with: the model's files, its tokenizer, and the checked data."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from orpo_exp.config.settings import ColumnSettings, Config, DataSettings
-from orpo_exp.console import notice, say
+from orpo_exp.config.keys import marked
+from orpo_exp.config.marks import Mark
+from orpo_exp.config.settings import Config, DataSettings
+from orpo_exp.console import notice, say, warn
 from orpo_exp.data.cache import Corpus
 from orpo_exp.data.chat import ChatFormat
 from orpo_exp.data.check import (
@@ -17,8 +20,8 @@ from orpo_exp.data.check import (
     print_split_check,
 )
 from orpo_exp.data.mixture import load_sources
-from orpo_exp.data.sources import find_source, find_sources
-from orpo_exp.data.stream import Subset, hold_back, split, whole
+from orpo_exp.data.sources import Source, find_source, find_sources, split_by_name
+from orpo_exp.data.stream import Subset, hold_back, split, unseen, whole
 from orpo_exp.data.template import read_template
 from orpo_exp.data.tokenize import Encoder, SeparateEncoder
 from orpo_exp.errors import OrpoError
@@ -26,36 +29,39 @@ from orpo_exp.evaluation.examiner import Examiner
 from orpo_exp.evaluation.judges import Judge
 from orpo_exp.evaluation.labels import Labels, find_labels
 from orpo_exp.hf.continuing import continuing
-from orpo_exp.hf.folder import ModelFolder, find_model
+from orpo_exp.hf.folder import ModelFolder, find_model, find_model_as
 from orpo_exp.hf.weights import with_resolved_head
 from orpo_exp.losses import LossConfig
 from orpo_exp.parallel import hosts
+from orpo_exp.storage.identity import TOKENS, describe
 from orpo_exp.storage.memo import Memo
 from orpo_exp.storage.paths import digest_values
 from orpo_exp.storage.run_folder import RunFolder
 from orpo_exp.tasks.job import Job, Shared
 from orpo_exp.tasks.shape import pick_max_length
-from orpo_exp.tasks.templates import make_chat, warn_of_unknown_tokens, with_template_tokens
+from orpo_exp.tasks.templates import make_chat, missing_tokens, with_template_tokens
 from orpo_exp.training.layout import Layout
-from orpo_exp.training.resume import CONTENTS
 
 
 @dataclass(frozen=True)
 class Inputs:
-    config: Config  # With `data.max_length` filled in.
+    config: Config  # With `data.max_length` and `model.add_tokens` filled in.
     model: ModelFolder
     chat: ChatFormat
     added_tokens: list[int]
     corpus: Corpus
     eval_corpus: Corpus | None
     train: Subset
-    held_out: Subset
+    eval_given: Subset  # All of the evaluation's data,
+    held_out: Subset  # and the part that it scores.
     test: Subset
     retained: Subset | None
 
     def check(self, shared: Shared, with_split: bool = True) -> dict[str, Any]:
         """Print the data check, and return it by its fields of the summary."""
-        key = digest_values([self.config.data, self._data_contents(), with_split])
+        key = digest_values(
+            [self.config.data, self._data_contents(), len(self.held_out), with_split]
+        )
         if key in shared.checks:
             say(f"Data: {self.corpus.name}, as checked above.")
             return shared.checks[key]
@@ -64,7 +70,9 @@ class Inputs:
         if self.eval_corpus is not None:
             checks["eval_data"] = check_corpus(self.eval_corpus)
         if with_split:
-            checks["split"] = check_split(self.train, self.held_out, self.test, weights)
+            checks["split"] = check_split(
+                self.train, self.held_out, self.test, self.eval_given, weights
+            )
         shared.checks[key] = checks
         print_corpus_check(self.corpus.name, data)
         if self.eval_corpus is not None:
@@ -90,16 +98,31 @@ class Inputs:
 
     def contents(self) -> dict[str, str | None]:
         """Fingerprints of the model and the data, by the key that chooses each."""
-        return {"model.path": self.model.fingerprint} | self._data_contents()
+        found = {"model.path": self.model.fingerprint, "loss.reference": None}
+        if self.reference is not None:
+            found["loss.reference"] = self.reference.fingerprint
+        if self.retained is not None:
+            found["data.retain_path"] = self.retained.corpus.fingerprint
+        return found | self._data_contents()
+
+    @cached_property
+    def reference(self) -> ModelFolder | None:
+        """The one that `loss.reference` names."""
+        name = self.config.loss.reference
+        if name is not None and not LossConfig.of(self.config.loss).needs_reference:
+            raise OrpoError(
+                f"loss={self.config.loss.name} has no reference model. Leave loss.reference out."
+            )
+        return None if name is None else find_model_as("loss.reference", name)
 
     def _data_contents(self) -> dict[str, str | None]:
         """Those that need no weights, which `task=inspect` must not download."""
-        chat, subsets = self.chat, (self.train, self.held_out)
+        chat, subsets = self.chat, (self.train, self.eval_given)
         return {
             "data.path": self.corpus.fingerprint,
             "data.eval_path": None if self.eval_corpus is None else self.eval_corpus.fingerprint,
             "data.chat_template": digest_values([chat.choice == "none", chat.template]),
-            "tokens": digest_values(subset.index["example_hash"].tolist() for subset in subsets),
+            TOKENS: digest_values(subset.index["example_hash"].tolist() for subset in subsets),
         }
 
     def start_memo(self, memo: Memo) -> Memo:
@@ -112,7 +135,7 @@ class Inputs:
         return memo.of(*start, *how, self.config.loss.nll_scope)
 
     def require_same_on_hosts(self) -> None:
-        contents = {CONTENTS[key]: value for key, value in self.contents().items()}
+        contents = {describe(key): value for key, value in self.contents().items()}
         hosts.require_same("inputs compared", contents)
 
     def list_lost_rows(self, folder: RunFolder) -> None:
@@ -127,20 +150,40 @@ def load_inputs(job: Job, with_eval: bool = True) -> Inputs:
     # Mistyped paths are found before the model is fetched.
     template = read_template(data.chat_template)
     sources = find_sources(data.path if job.data is None else job.data, data)
-    eval_data, eval_sources = job.eval_data if job.eval_data is not None else data.eval_path, []
+    eval_data = job.eval_data if job.eval_data is not None else data.eval_path
+    eval_sources: list[Source] = []
+    if with_eval:
+        sources, eval_sources = split_by_name(sources, data.max_rows)
     if with_eval and eval_data is not None:
         eval_sources = find_sources(eval_data, data, held_out=True)
     elif with_eval and data.eval_split:
-        eval_sources = [find_source(s.name, data, held_out=True) for s in sources if s.has_splits]
+        eval_sources += [find_source(s.name, data, held_out=True) for s in sources if s.has_splits]
 
     model = find_model(config.model.path, config.model.revision, config.model.base_path)
-    max_length, has_weights = pick_max_length(config, model), config.task not in ("inspect", "plan")
-    chat, added = make_chat(config, model, template)
-    vocab_size = max([model.spec.vocab_size, *(token + 1 for token in added)])
-    encoder = (SeparateEncoder if model.spec.encoder else Encoder)(chat, max_length, vocab_size)
-    how = (encoder, data, LossConfig.of(config.loss).needs_pairs)
-    corpus = load_sources(sources, *how)
-    eval_corpus = load_sources(eval_sources, *how) if eval_sources else None
+    max_length, has_weights = pick_max_length(config, model), config.job_kind.needs_devices
+    needs_pairs = LossConfig.of(config.loss).needs_pairs
+
+    def tokenise(add_tokens: bool) -> tuple[Config, list[int], Encoder, Corpus]:
+        own = replace(config, model=replace(config.model, add_tokens=add_tokens))
+        chat, added = make_chat(own, model, template)
+        vocab_size = max([model.spec.vocab_size, *(token + 1 for token in added)])
+        encoder = (SeparateEncoder if model.spec.encoder else Encoder)(chat, max_length, vocab_size)
+        return own, added, encoder, load_sources(sources, encoder, data, needs_pairs)
+
+    asked, lack = config.model.add_tokens, None
+    filled, added, encoder, corpus = tokenise(bool(asked))
+    if not asked and corpus.facts.used_template and with_eval and not model.spec.encoder:
+        lack = missing_tokens(config, model, encoder.chat)
+    if lack and asked is None:
+        notice(f"{lack}, so model.add_tokens is on.")
+        filled, added, encoder, corpus = tokenise(add_tokens=True)
+    elif lack:
+        warn(f"{lack}. With model.add_tokens=false, it may never learn to stop.")
+    config, chat = filled, encoder.chat
+    if added:
+        notice(f"{', '.join(chat.tokenizer.convert_ids_to_tokens(added))} were added as tokens.")
+
+    eval_corpus = load_sources(eval_sources, encoder, data, needs_pairs) if eval_sources else None
     retained = load_retained(data, encoder)
     if eval_corpus is None:
         train, held_out = split(corpus, data.eval_fraction)
@@ -149,8 +192,6 @@ def load_inputs(job: Job, with_eval: bool = True) -> Inputs:
     train, test = hold_back(train, held_out, data.test_fraction)
 
     model = with_resolved_head(model) if has_weights else model
-    if corpus.facts.used_template:
-        warn_of_unknown_tokens(config, model, chat)
     model, lora = with_template_tokens(config, model, chat, added, has_weights), config.model.lora
     if config.task == "train" and (adapter := model.adapter):
         model, lora = continuing(model, lora)
@@ -159,7 +200,8 @@ def load_inputs(job: Job, with_eval: bool = True) -> Inputs:
     config = replace(
         config, data=replace(data, max_length=max_length), model=replace(config.model, lora=lora)
     )
-    return Inputs(config, model, chat, added, corpus, eval_corpus, train, held_out, test, retained)
+    subsets = (train, held_out, unseen(held_out, train), test, retained)
+    return Inputs(config, model, chat, added, corpus, eval_corpus, *subsets)
 
 
 def load_retained(data: DataSettings, encoder: Encoder) -> Subset | None:
@@ -177,6 +219,7 @@ def load_retained(data: DataSettings, encoder: Encoder) -> Subset | None:
 
 def for_other_data(data: DataSettings) -> DataSettings:
     """Without what describes the files of `data.path`."""
-    unset: dict[str, Any] = dict.fromkeys(("config", "revision", "split", "eval_split", "encoding"))
-    unset |= {"eval_path": None, "max_rows": None, "weights": (), "winner_values": ()}
-    return replace(data, columns=ColumnSettings(), **unset)
+    defaults = {item.name: item.default for item in fields(DataSettings)}
+    names = {key.split(".")[1] for key in marked(Mark.OF_DATA_PATH)}
+    unset: dict[str, Any] = {name: defaults[name] for name in names - {"eval_path"}}
+    return replace(data, eval_path=None, **unset)

@@ -69,4 +69,10 @@ def _write_examples(corpus: Corpus, vocab_size: int, file: Path) -> None:
         for place in places:
             parts = corpus.example(place)._asdict().items()
             ids = ", ".join(f'"{key}": [{spell(part)}]' for key, part in parts)
-            stream.write(f"{to_json(corpus.origin(place))[:-1]}, {ids}}}\n")
+            # Read as data again, an answer that was cut must not be given an end token.
+            line = corpus.origin(place) | {
+                f"{key.removesuffix('_ids')}_stopped": False
+                for key, part in list(parts)[1:]
+                if len(part) and part[-1] not in corpus.facts.end_ids
+            }
+            stream.write(f"{to_json(line)[:-1]}, {ids}}}\n")

@@ -9,10 +9,10 @@ from orpo_exp.data.prompts import Prompt
 from orpo_exp.errors import OrpoError
 from orpo_exp.evaluation.judges import Judge
 from orpo_exp.evaluation.judges.find import find_judge
-from orpo_exp.evaluation.quality import answer_metrics
+from orpo_exp.evaluation.quality import answer_metrics, final_answer
 from orpo_exp.storage.run_folder import RunFolder
 from orpo_exp.storage.summary import Status
-from orpo_exp.tasks.answering import Line, open_answers, start_answering
+from orpo_exp.tasks.answering import Answerer, Line, answering, answers_identity, start_answering
 from orpo_exp.tasks.generate import add_rewards, as_cases
 from orpo_exp.tasks.job import Job
 
@@ -21,45 +21,53 @@ def run(job: Job, folder: RunFolder) -> None:
     config, (answerer, prompts) = job.config, start_answering(job)
     judge = find_judge(config, job.shared.programs)
     assert judge is not None
-    open_answers(job, folder, prompts, {"model.path": answerer.fingerprint})
-    answers = answerer.answer(prompts.kept, config.generate, config.train.seed, folder, "answers")
-    counts = write_pairs(folder, "", prompts.kept, answers, judge)
-    metrics = answer_metrics([line for own in answers for line in own])
-    about = {"model": answerer.model.record(), "answers": metrics, **counts}
-    folder.update_summary(status=Status.FINISHED, **about)
+    identity = answers_identity(config, prompts, {"model.path": answerer})
+    with answering(job, folder, prompts, identity):
+        settings, seed = config.generate, config.train.seed
+        answers = answerer.answer(prompts.kept, settings, seed, folder, "answers")
+        counts = write_pairs(folder, "", answerer, prompts.kept, answers, judge)
+        metrics = answer_metrics([line for own in answers for line in own])
+        about = {"model": answerer.model.record(), "answers": metrics, **counts}
+        folder.update_summary(status=Status.FINISHED, **about)
     say(f"Wrote pairs.jsonl and answers.jsonl in {folder.path}")
 
 
 def write_pairs(
     folder: RunFolder,
     prefix: str,
+    answerer: Answerer,
     prompts: Sequence[Prompt],
     answers: list[list[Line]],
     judge: Judge,
 ) -> dict[str, Any]:
     """Gives the counts of pairs, and of the prompts that gave none."""
-    add_rewards(answers, judge.merits(as_cases(prompts, answers)))
+    rankings = judge.rankings(as_cases(prompts, answers))
+    add_rewards(answers, [ranking.merits for ranking in rankings])
     folder.write_lines(f"{prefix}answers.jsonl", (line for own in answers for line in own))
-    pairs, counts = [], Counter(ties=0, unjudged=0, empty=0, chosen_unfinished=0)
-    for prompt, own in zip(prompts, answers, strict=True):
-        said = [line for line in own if line["answer"].strip()]  # Training takes no empty answer.
+
+    pairs, counts = [], Counter(ties=0, contradicted=0, unjudged=0, empty=0, chosen_unfinished=0)
+    for prompt, own, ranking in zip(prompts, answers, rankings, strict=True):
+        said = [line for line in own if final_answer(line).strip()]  # Training takes no empty one.
         judged = [line for line in said if line["reward"] is not None]
-        # Of equals, one that ended is the better to learn from.
-        ranked = sorted(judged, key=lambda line: (line["reward"], line["stopped"]))
         if len(judged) < 2:
             counts["empty" if len(said) < 2 else "unjudged"] += 1
-        elif (
-            ranked[0]["reward"] == ranked[-1]["reward"]
-            or ranked[0]["answer"] == ranked[-1]["answer"]
-        ):
-            counts["ties"] += 1
-        else:
-            sides = {"chosen": ranked[-1], "rejected": ranked[0]}
-            counts["chosen_unfinished"] += not ranked[-1]["stopped"]
-            pair = prompt.as_row() | {side: line["answer"] for side, line in sides.items()}
-            pair |= {f"{side}_reward": line["reward"] for side, line in sides.items()}
-            pairs.append(pair | prompt.origin)
+            continue
+        # Of equals, one that ended is the better to learn from.
+        worst, *_, best = sorted(judged, key=lambda line: (line["reward"], line["stopped"]))
+        if worst["reward"] == best["reward"] or worst["answer"] == best["answer"]:
+            counts["contradicted" if ranking.is_contradicted else "ties"] += 1
+            continue
+        counts["chosen_unfinished"] += not best["stopped"]
+        pair, sides = prompt.as_row(), {"chosen": best, "rejected": worst}
+        for side, line in sides.items():
+            pair[side] = answerer.as_trained(prompt, line["answer"])
+        for key in ("reward", "stopped"):
+            pair |= {f"{side}_{key}": line[key] for side, line in sides.items()}
+        pairs.append(pair | prompt.origin)
+
     lost = "{ties:,} ties, {unjudged:,} with no verdict, {empty:,} empty".format_map(counts)
+    if counts["contradicted"]:
+        lost += f", {counts['contradicted']:,} where the judge contradicted itself"
     if not pairs:
         raise OrpoError(
             f"No prompt gave a pair ({lost}). See {folder.path / f'{prefix}answers.jsonl'}. "
@@ -69,7 +77,7 @@ def write_pairs(
     say(f"\n{len(pairs):,} pairs from {len(prompts):,} prompts. Skipped: {lost}.")
     if unfinished := counts["chosen_unfinished"]:
         notice(
-            f"{unfinished:,} chosen answers were cut off at generate.max_tokens, and training "
-            "would teach the model to stop there."
+            f"{unfinished:,} chosen answers ran into generate.max_tokens. They are marked, so "
+            "training gives them no end token."
         )
     return {"pairs": len(pairs), **counts}

@@ -1,14 +1,14 @@
 """`task=plan`: compiles the real job for devices that aren't here, with no weights."""
 
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from orpo_exp.config.settings import DEMO, Config
-from orpo_exp.console import say, warn
+from orpo_exp.console import notice, say, warn
 from orpo_exp.data.lengths import token_lengths
 from orpo_exp.data.sources import find_sources
 from orpo_exp.errors import Unavailable
@@ -23,7 +23,7 @@ from orpo_exp.storage.run_folder import RunFolder
 from orpo_exp.storage.summary import Status
 from orpo_exp.tasks.inputs import load_inputs
 from orpo_exp.tasks.job import Job
-from orpo_exp.tasks.shape import model_shape, pick_max_length
+from orpo_exp.tasks.shape import fitting_window, model_shape, pick_max_length
 from orpo_exp.training import memory
 from orpo_exp.training.fit import attention_kernel, mean_fill
 from orpo_exp.training.layout import Layout, Workload
@@ -38,6 +38,10 @@ def run(job: Job, folder: RunFolder) -> None:
     devices = absent_devices(settings.topology or "", settings.slices)
     mesh, model = make_mesh(**asdict(config.mesh), over=devices), model_shape(config)
     workload, data = _workload(job, model)
+    if (window := fitting_window(config, model, mesh, workload)) < pick_max_length(config, model):
+        notice(f"longer pairs would not fit, so a run would take data.max_length={window}.")
+        config = replace(config, data=replace(config.data, max_length=window))
+        workload, data = _workload(replace(job, config=config), model)
     say(f"Compiling the job of {model.name} for {len(devices)} devices of {settings.topology}.")
     layout = make_layout(config, model, mesh, workload, job.shared.programs)
 
@@ -54,6 +58,7 @@ def run(job: Job, folder: RunFolder) -> None:
         "topology": settings.topology,
         "slices": settings.slices,
         "data": data,
+        "max_length": window,
         "row_slots": layout.largest_call().slots,
         "dtype": layout.architecture.dtype,
         "remat": layout.architecture.remat,

@@ -7,25 +7,30 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
+from orpo_exp.config.inheritance import chosen_defaults
 from orpo_exp.config.settings import Config, TrackerSettings
 from orpo_exp.console import notice, say
-from orpo_exp.data.template import model_template
-from orpo_exp.errors import Diverged, Interrupted, Outage, explain, first_line
+from orpo_exp.data.stream import Stream
+from orpo_exp.data.template import model_template, with_default_arguments
+from orpo_exp.errors import Diverged, Interrupted, Outage
 from orpo_exp.hf.export import save_base
 from orpo_exp.hf.model_card import earlier_stages
 from orpo_exp.hf.tokenizer_files import copy_tokenizer
 from orpo_exp.parallel import hosts
 from orpo_exp.reporting.trackers import RunInfo, Tracker, Trial, start_tracker
 from orpo_exp.reporting.write import write_run_report
-from orpo_exp.storage.paths import local_folder
-from orpo_exp.storage.run_folder import RunFolder
+from orpo_exp.storage.paths import local_folder, upload_local_files
+from orpo_exp.storage.run_folder import PROMPTS_FILE, RunFolder
 from orpo_exp.storage.summary import Status
 from orpo_exp.tasks.inputs import Inputs
 from orpo_exp.tasks.job import Job
-from orpo_exp.training.resume import TOKENISATION, code_fingerprints
+from orpo_exp.tasks.origins import trained_prompts
+from orpo_exp.training.resume import TOKENISATION
 
 
-def open_run(job: Job, folder: RunFolder, inputs: Inputs, total_steps: int, **fields: Any) -> None:
+def open_run(
+    job: Job, folder: RunFolder, inputs: Inputs, stream: Stream, total_steps: int, **fields: Any
+) -> None:
     """`fields` are more of the summary's."""
     if not len(inputs.held_out):
         notice("nothing is held out, so evaluation is skipped. See data.eval_fraction.")
@@ -37,12 +42,12 @@ def open_run(job: Job, folder: RunFolder, inputs: Inputs, total_steps: int, **fi
         "held_out": inputs.held_out.corpus.fingerprint,
         "template_tokens": inputs.model.template_tokens,
         "tokenisation": TOKENISATION,
-        "code": code_fingerprints(inputs.config),
+        "defaults": chosen_defaults(inputs.config),
     }
     if folder.summary.is_training_run:
         if folder.summary.stopped_early and total_steps != folder.summary.total_steps:
             fields["stopped_early"] = None
-        outdated = {"test": None} if folder.summary.test else {}
+        outdated = {name: None for name in ("test", "unquantised") if getattr(folder.summary, name)}
         if folder.summary.weights_removed:  # So it starts again.
             fields |= {"weights_removed": False, "export": None}
         folder.update_summary(error=None, **fields, **outdated)
@@ -52,17 +57,25 @@ def open_run(job: Job, folder: RunFolder, inputs: Inputs, total_steps: int, **fi
         folder.start_summary(task="train", id=run_id, step=0, **fields)
     folder.write_config(inputs.config.as_dict())
     inputs.list_lost_rows(folder)
+    # With these hashes, task=compare can leave out what an export was trained on.
+    earlier = dict.fromkeys(trained_prompts(inputs.model, inputs.config) or (), 0)
+    first_steps = stream.first_steps(total_steps) | earlier
+    folder.write_value(PROMPTS_FILE, {f"{key:016x}": step for key, step in first_steps.items()})
     chat, facts = inputs.chat, inputs.corpus.facts
     is_used = facts.used_template or not chat.is_built_in
-    is_new = is_used and chat.template != model_template(chat.tokenizer)
+    template = with_default_arguments(chat.template, inputs.config.data.template_args)
+    is_new = is_used and template != model_template(chat.tokenizer)
+    known_ends = (chat.eos_id, *inputs.model.end_ids)
+    new_end_id = chat.end_id if chat.end_id in set(facts.end_ids) - set(known_ends) else None
     tokenizer = partial(
         copy_tokenizer,
         inputs.model.tokenizer_path,
         tokenizer=chat.tokenizer,
-        new_template=chat.template if is_new else None,
+        new_template=template if is_new else None,
         added=inputs.added_tokens,
+        new_end=None if new_end_id is None else chat.tokenizer.convert_ids_to_tokens(new_end_id),
     )
-    save = partial(save_base, inputs.model, tokenizer, facts.end_ids)
+    save = partial(save_base, inputs.model, tokenizer, facts.end_ids, new_end_id)
     folder.write(folder.base.name, save)
 
 
@@ -81,32 +94,32 @@ def recorded(job: Job, config: Config, folder: RunFolder) -> Iterator[Tracker]:
             tracker = start_tracker(config.tracker, run_info(job, config, folder))
         yield tracker
         if folder.summary.status != Status.PAUSED:
-            _record_ending(folder, Status.FINISHED)
+            folder.record_ending(status=Status.FINISHED)
+            if hosts.is_main():
+                write_run_report(folder)
     except (Interrupted, KeyboardInterrupt) as stop:
-        with suppress(Outage):
-            _record_ending(folder, Status.INTERRUPTED)
+        folder.record_failure(stop)
         stop.args = (f"{str(stop) or 'Stopped.'} To resume: {resume_hint}",)
         if isinstance(stop, KeyboardInterrupt) and hosts.count() == 1:
             raise Interrupted(*stop.args) from None
         raise
     except Exception as error:
-        status = Status.DIVERGED if isinstance(error, Diverged) else Status.FAILED
         folder.keep_traceback(error)
-        with suppress(OSError, Outage):  # The disk may be what failed.
-            _record_ending(folder, status, error=explain(error) or first_line(error))
+        folder.record_failure(error)
+        if isinstance(error, Diverged) and hosts.is_main():
+            with suppress(OSError, Outage):  # The disk may be what failed.
+                write_run_report(folder)
         raise
     finally:
         tracker.finish(folder.summary.as_dict())
+        if hosts.is_main():
+            with suppress(OSError, Outage):  # The error on its way out says more.
+                upload_local_files(folder.path)
 
 
 def prune(folder: RunFolder, settings: TrackerSettings, trial: Trial) -> None:
     """Ends a paused trial, in its folder and in its tracker. Process 0 does it alone."""
     run = RunInfo(folder.summary.id, local_folder(folder.path), folder.read_config(), trial)
     start_tracker(settings, run).finish(folder.summary.as_dict() | {"status": str(Status.PRUNED)})
+    upload_local_files(folder.path)
     folder.record_ending(status=Status.PRUNED)
-
-
-def _record_ending(folder: RunFolder, status: Status, **fields: Any) -> None:
-    folder.record_ending(status=status, **fields)
-    if status in (Status.FINISHED, Status.DIVERGED) and hosts.is_main():
-        write_run_report(folder)

@@ -4,18 +4,23 @@ from orpo_exp.console import say
 from orpo_exp.errors import OrpoError
 from orpo_exp.parallel import hosts
 from orpo_exp.reporting import write
+from orpo_exp.reporting.comparison import print_comparison, write_comparison_report
 from orpo_exp.reporting.runs import runs_inside
 from orpo_exp.storage.run_folder import RunFolder
+from orpo_exp.storage.summary import Status
 from orpo_exp.tasks.job import Job
 
 
 def run(job: Job, folder: RunFolder) -> None:
-    is_one = folder.holds_sweep or folder.summary.is_training_run
+    if folder.summary.task in ("compare", "iterate"):
+        _report_comparison(folder)
+        return
+    is_one = folder.holds_sweep or folder.summary.is_training_run or folder.summary.task == "eval"
     runs = [] if is_one or folder.summary.task else runs_inside(folder.path)
     if not (is_one or runs):
         raise OrpoError(
-            f"{folder.path} holds no run and no sweep. Set run_dir to one to review, or to a "
-            "folder of runs to compare."
+            f"{folder.path} holds no run, evaluation, comparison or sweep. Set run_dir to one to "
+            "review, or to a folder of runs to compare."
         )
     if not hosts.is_main():
         return
@@ -27,3 +32,14 @@ def run(job: Job, folder: RunFolder) -> None:
         board = write.write_run_report(folder, job.rank_by)
         say(f"Report: {folder.path / write.REPORT_FILE}")
     write.publish(job.config.tracker, board, folder.path)
+
+
+def _report_comparison(folder: RunFolder) -> None:
+    if folder.summary.status != Status.FINISHED:
+        raise OrpoError(
+            f"The comparison in {folder.path} is {folder.summary.status}, so it has no figures. "
+            "Give its command again."
+        )
+    lines = folder.read_lines("comparison.jsonl")
+    print_comparison(folder.summary.as_dict(), any(x["outcome"] is not None for x in lines))
+    write_comparison_report(folder, lines)

@@ -5,15 +5,14 @@ import re
 from tokenizers import AddedToken
 
 from orpo_exp.config.settings import Config
-from orpo_exp.console import notice, warn
+from orpo_exp.console import warn
 from orpo_exp.data.chat import ChatFormat
 from orpo_exp.data.template import model_template
 from orpo_exp.errors import OrpoError
 from orpo_exp.hf.folder import ModelFolder
 from orpo_exp.hf.template_tokens import choose_tokens, untrained, with_tokens
+from orpo_exp.hf.weights import with_resolved_head
 from orpo_exp.storage.summary import TemplateTokens
-
-_REMEDY = "Add model.add_tokens=true to"
 
 
 def make_chat(
@@ -31,7 +30,6 @@ def make_chat(
         raise OrpoError("model.add_tokens is for decoders, which have turns. Leave it out.")
     tokens = [AddedToken(marker, special=True, normalized=False) for marker in missing]
     tokenizer.add_tokens(tokens, special_tokens=True)
-    notice(f"{', '.join(missing)} were added to the tokenizer.")
     added = tokenizer.convert_tokens_to_ids(missing)
     return ChatFormat(tokenizer, data.chat_template, template, data.template_args), added
 
@@ -46,27 +44,23 @@ def with_template_tokens(
         return with_tokens(
             model, TemplateTokens(ids=sorted({*added, chat.end_id}), vocab_size=size)
         )
-    known = chat.tokenizer.get_added_vocab()
-    markers = [known[marker] for marker in chat.renderer.markers() if marker in known]
+    markers = _marker_ids(chat)
     return with_tokens(model, choose_tokens(model, added, markers, chat.end_id, chat.eos_id))
 
 
-def warn_of_unknown_tokens(config: Config, model: ModelFolder, chat: ChatFormat) -> None:
-    """For data that used the template."""
-    if config.model.add_tokens:
-        return
-    end = chat.tokenizer.decode([chat.end_id])
-    own = (
-        model_template(chat.tokenizer) or ""
-    )  # A model has learnt its own markers, even in pieces.
+def missing_tokens(config: Config, model: ModelFolder, chat: ChatFormat) -> str | None:
+    """Why the model needs `model.add_tokens` to learn this template, if it does."""
+    own = model_template(chat.tokenizer) or ""  # A model has learnt its own, even in pieces.
     if missing := [marker for marker in chat.missing_markers() if marker not in own]:
-        warn(
-            f"the template's markers {', '.join(missing)} are not tokens of {model.name}, so each "
-            f"is spelled in pieces, and answers end with {end}. "
-            f"{_REMEDY} add and train them."
-        )
-    elif config.task == "train" and config.model.lora.rank and untrained(model, [chat.end_id]):
-        warn(
-            f"{model.name} was never trained on the end token {end}, "
-            f"and LoRA leaves it so. The model will not learn to stop. {_REMEDY} train it."
-        )
+        return f"the template's markers {', '.join(missing)} are not tokens of {model.name}"
+    if config.task == "train" and config.model.lora.rank:
+        ids = untrained(with_resolved_head(model), sorted({*_marker_ids(chat), chat.end_id}))
+        if ids:
+            markers = ", ".join(chat.tokenizer.convert_ids_to_tokens(ids))
+            return f"{model.name} was never trained on {markers}, and LoRA would leave it so"
+    return None
+
+
+def _marker_ids(chat: ChatFormat) -> list[int]:
+    known = chat.tokenizer.get_added_vocab()
+    return [known[marker] for marker in chat.renderer.markers() if marker in known]

@@ -7,32 +7,40 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
+from jax.sharding import Mesh
 
-from orpo_exp.console import describe, say
+from orpo_exp.config.marks import Result
+from orpo_exp.config.settings import Config, flatten
+from orpo_exp.console import describe, notice, say
 from orpo_exp.data.stream import Stream
 from orpo_exp.errors import Diverged, OrpoError
 from orpo_exp.evaluation.held_out import Evaluation
-from orpo_exp.evaluation.judges.find import find_judge
+from orpo_exp.evaluation.judges.find import find_judge, judge_identity
 from orpo_exp.evaluation.reference import reference_scores
 from orpo_exp.hf.hub import open_repo
 from orpo_exp.parallel import hosts
 from orpo_exp.parallel.mesh import make_mesh
+from orpo_exp.parallel.programs import Programs
 from orpo_exp.reporting.outcome import print_outcome
 from orpo_exp.reporting.trackers import Tracker
+from orpo_exp.storage.identity import Identity, identify, refuse_changes
+from orpo_exp.storage.paths import in_bucket
 from orpo_exp.storage.run_folder import RunFolder
 from orpo_exp.storage.summary import Status
-from orpo_exp.tasks.export import export_run, upload_export
+from orpo_exp.tasks.export import export_run, pick_step, upload_export
+from orpo_exp.tasks.final_scores import is_quantised, score_test_set, score_unquantised
 from orpo_exp.tasks.inputs import Inputs, load_inputs
 from orpo_exp.tasks.job import Job
 from orpo_exp.tasks.recording import open_run, recorded, run_info
-from orpo_exp.tasks.test_set import score_test_set
+from orpo_exp.tasks.reference_model import load_reference
+from orpo_exp.tasks.shape import fitting_window
 from orpo_exp.training import hooks
 from orpo_exp.training.callbacks import Callbacks
 from orpo_exp.training.checkpoint import Checkpoints
 from orpo_exp.training.layout import Layout, Workload
 from orpo_exp.training.loop import Hook, Loop
 from orpo_exp.training.memory import advising
-from orpo_exp.training.resume import check_resumable, identify, resumed_state
+from orpo_exp.training.resume import check_resumable, resumed_state
 from orpo_exp.training.setup import check_loss, make_layout, with_device_defaults
 from orpo_exp.training.state import initial_weights
 from orpo_exp.training.stepper import Stepper, runs_ahead
@@ -41,7 +49,7 @@ from orpo_exp.training.stepper import Stepper, runs_ahead
 def run(job: Job, folder: RunFolder) -> None:
     mesh = make_mesh(**asdict(job.config.mesh))
     check_loss(job.config)
-    inputs = load_inputs(job)
+    inputs = _fitted_inputs(job, folder, mesh)
     inputs = replace(inputs, config=with_device_defaults(inputs.config))
     inputs.require_same_on_hosts()
     config, programs, is_new = (
@@ -63,14 +71,17 @@ def run(job: Job, folder: RunFolder) -> None:
             "hydra.sweeper.halving needs held-out data, and there is none. Raise "
             "data.eval_fraction, or set data.eval_path."
         )
-    identity = identify(config, inputs.contents())
+    identity = _identity(inputs)
     if not is_new:
         check_resumable(folder, config, identity, total_steps)
+        identity = folder.summary.identity | identity
     fit = cache(partial(make_layout, config, inputs.model, mesh, _workload(inputs), programs))
     is_over = not is_new and _is_over(job, folder, total_steps)
     if not is_over:
+        _check_export_step(config, folder, programs)
         _check_hub(job)
         checks = inputs.check(job.shared)
+        _print_settings(config)
         _train(job, folder, inputs, fit(), stream, total_steps, identity=identity, **checks)
     if folder.summary.status != Status.FINISHED:
         return
@@ -99,7 +110,8 @@ def _train(
     with advising(config, layout), hosts.together("loaded"):  # Bad weights must leave no run.
         judge = find_judge(config, programs) if config.train.samples else None
         start = None if folder.summary.is_training_run else load()
-    open_run(job, folder, inputs, total_steps, **fields)
+    was_killed = folder.summary.status == Status.RUNNING
+    open_run(job, folder, inputs, stream, total_steps, **fields)
 
     keep = partial(hooks.steps_to_keep, config, folder)
     with (
@@ -112,11 +124,21 @@ def _train(
         hosts.barrier("started")  # If process 0 has failed, the others must not use their devices.
         reference = held_out_reference = None
         if layout.loss.needs_reference:
+            other = inputs.reference
             reference, held_out_reference = reference_scores(
-                folder, layout, stream, total_steps, inputs.held_out, lambda: start or load(), memo
+                folder,
+                stream,
+                total_steps,
+                inputs.held_out,
+                lambda: (
+                    load_reference(inputs, other, layout) if other else (layout, start or load())
+                ),
+                memo.of(other.fingerprint) if other else memo,
             )
         state = resumed_state(config, layout, checkpoints, start, load)
         folder.rewind(int(state.step))
+        if was_killed and in_bucket(folder.path) and config.tracker.kind == "wandb":
+            _log_again(folder, tracker)
         examiner = inputs.examiner(inputs.held_out, layout, judge, held_out_reference)
         evaluation = Evaluation(examiner, folder, tracker.log_table, memo)
         loop = Loop(
@@ -131,8 +153,52 @@ def _train(
         state = loop.run()
         if job.rung and not loop.is_finished:
             _pause(job.rung, loop, folder, evaluation, callbacks, tracker)
-        else:
-            export_run(folder, checkpoints, config, programs, state.params, inputs.model)
+            return
+        params = state.params
+        if is_quantised(layout) and len(inputs.held_out):
+            del loop, state  # Their quantised weights make room.
+            start = None
+            step = pick_step(config.export.step, checkpoints.steps(), folder)
+            score_unquantised(folder, inputs, layout, judge, step)
+        export_run(folder, checkpoints, config, programs, params, inputs.model)
+
+
+def _fitted_inputs(job: Job, folder: RunFolder, mesh: Mesh) -> Inputs:
+    """With the largest default window that fits, and the evaluation that the run began with."""
+    inputs = load_inputs(job)
+    if len(inputs.train):
+        window = fitting_window(job.config, inputs.model, mesh, _workload(inputs))
+        if window != inputs.config.data.max_length:
+            notice(f"the longest pairs would not fit in memory, so data.max_length is {window}.")
+            data = replace(job.config.data, max_length=window)
+            inputs = load_inputs(replace(job, config=replace(job.config, data=data)))
+    if folder.summary.split.eval_was_trained_on:
+        inputs = replace(inputs, held_out=inputs.eval_given)
+    return inputs
+
+
+def _identity(inputs: Inputs) -> Identity:
+    config = inputs.config
+    results = [Result.TRAINING, Result.ANSWERS] if config.train.samples else [Result.TRAINING]
+    identity = identify(config, results, inputs.contents())
+    if inputs.eval_corpus is not None:
+        del identity["data.eval_fraction"]
+    return identity
+
+
+def _print_settings(config: Config) -> None:
+    flat = flatten(config.as_dict())
+    keys = ["loss.name", "loss.beta", "loss.gamma", "loss.nll_scope", "optim.lr", "data.max_length"]
+    if config.loss.name == "sft":
+        keys.remove("loss.beta")
+    say(f"Settings: {' '.join(f'{key}={flat[key]}' for key in keys if key in flat)}")
+
+
+def _log_again(folder: RunFolder, tracker: Tracker) -> None:
+    """The end of W&B's offline log may have been lost with the killed job's machine."""
+    for line in folder.metrics:
+        metrics = {name: value for name, value in line.items() if name not in ("step", "split")}
+        tracker.log(line["split"], line["step"], metrics)
 
 
 def _pause(
@@ -148,7 +214,7 @@ def _pause(
     if step not in folder.evaluations():
         metrics = evaluation.evaluate(loop.state)
         metrics |= callbacks.added_at_rung(loop, metrics)
-        say(f"Step {step}, held out: {describe(metrics)}")
+        say(f"Step {step}, {folder.summary.split.evaluated}: {describe(metrics)}")
         folder.log("eval", step, metrics | {"rung": rung})
         tracker.log("eval", step, metrics)
         folder.flush_metrics()
@@ -173,7 +239,7 @@ def _hooks(
         hooks.Logging(folder.log),
         hooks.Logging(tracker.log),
         hooks.DivergenceCheck(folder, checkpoints),
-        hooks.ProgressBar(),
+        hooks.ProgressBar(folder.summary.split.evaluated),
         hooks.Profiler(folder) if train.profile else None,
         evaluation if len(inputs.held_out) else None,
         hooks.Patience(folder, train.patience) if train.patience else None,
@@ -212,6 +278,29 @@ def _check_plan(inputs: Inputs, total_steps: int) -> None:
         raise OrpoError(f"export.step={wanted} is past the last step. Use {total_steps} or less.")
 
 
+def _check_export_step(config: Config, folder: RunFolder, programs: Programs) -> None:
+    """A step that the run has passed can be exported only if its checkpoint was kept."""
+    wanted = config.export.step
+    if isinstance(wanted, int) and folder.summary.is_training_run:
+        steps = Checkpoints(folder.checkpoints, programs).steps()
+        if wanted < max(steps, default=0):
+            pick_step(wanted, steps, folder)
+
+
+def _check_finished(config: Config, folder: RunFolder) -> None:
+    """A finished run stays as it is, so it must not seem to have obeyed new settings."""
+    stored, exported = folder.stored_settings(), folder.summary.export
+    for name in ("step", "dtype") if exported and not folder.summary.weights_removed else ():
+        key, wanted = f"export.{name}", getattr(config.export, name)
+        if wanted not in (stored[key], getattr(exported, name)):
+            raise OrpoError(
+                f"{folder.path} is finished, with {key}={stored[key]}. To export it again, give "
+                f"task=export {key}={wanted} with that run_dir."
+            )
+    if config.train.samples and config.judge.name:
+        refuse_changes(folder.path, folder.summary.judge, judge_identity(config))
+
+
 def _check_hub(job: Job) -> None:
     """A refusal should come before the training, not after it."""
     if job.config.export.hub_repo is None:
@@ -232,6 +321,7 @@ def _is_over(job: Job, folder: RunFolder, total_steps: int) -> bool:
     if status == Status.DIVERGED and job.trial is not None:  # It would only do so again.
         raise Diverged(folder.summary.error)
     if status == Status.FINISHED:
+        _check_finished(job.config, folder)
         if job.trial is None or not job.is_tested:
             say(f"The run in {folder.path} is already finished, and stays as it is.")
         if job.trial is None:

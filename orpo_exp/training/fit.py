@@ -39,12 +39,7 @@ _LOW_FILL = 0.6
 def fit_layout(config: Config, start: Layout) -> Layout:
     """`start` has the user's mesh, or else plain FSDP. Its `limit` and `remat` are filled in."""
     usable = memory.usable_gib(start.device)
-    meshes = [start.mesh]
-    if config.mesh.is_auto and config.task != "eval" and isinstance(start, PackedLayout):
-        devices = sorted(start.mesh.devices.flat, key=lambda device: device.id)
-        sizes = tensor_sizes(start.architecture.spec, devices)
-        meshes += [make_mesh(tensor=size, over=devices) for size in sizes]
-    choices = [choice for mesh in meshes for choice in _choices(config, start, mesh, usable)]
+    choices = _all_choices(config, start, usable)
     if usable is not None:
         needs = list(map(memory.estimated_gib, choices))
         room = max(_SAFE_SHARE * usable, 1.05 * min(needs))
@@ -55,6 +50,26 @@ def fit_layout(config: Config, start: Layout) -> Layout:
         best = choices[next(n for n, s in enumerate(seconds) if _WORTH_IT * s <= min(seconds))]
     is_a_guess = config.train.remat == "auto" and best.architecture.remat == "light"
     return _confirmed(best, usable) if usable and is_a_guess and config.task != "eval" else best
+
+
+def least_gib(config: Config, start: Layout) -> float:
+    """The estimate for the choice that needs the least memory."""
+    choices = _all_choices(config, start, memory.usable_gib(start.device))
+    return min(map(memory.estimated_gib, choices))
+
+
+def inference_mesh(spec: ModelSpec, devices: Sequence[Any]) -> Mesh:
+    """FSDP would gather every weight again for each token."""
+    return make_mesh(tensor=max(tensor_sizes(spec, devices), default=1), over=devices)
+
+
+def _all_choices(config: Config, start: Layout, usable: float | None) -> list[Layout]:
+    meshes = [start.mesh]
+    if config.mesh.is_auto and config.task != "eval" and isinstance(start, PackedLayout):
+        devices = sorted(start.mesh.devices.flat, key=lambda device: device.id)
+        sizes = tensor_sizes(start.architecture.spec, devices)
+        meshes += [make_mesh(tensor=size, over=devices) for size in sizes]
+    return [choice for mesh in meshes for choice in _choices(config, start, mesh, usable)]
 
 
 def tensor_sizes(spec: ModelSpec, devices: Sequence[Any]) -> list[int]:

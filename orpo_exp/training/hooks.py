@@ -11,7 +11,7 @@ import jax
 from orpo_exp.config.settings import Config
 from orpo_exp.console import describe, progress_bar, say
 from orpo_exp.errors import Diverged
-from orpo_exp.storage.paths import local_folder
+from orpo_exp.storage.paths import local_folder, upload_local_files
 from orpo_exp.storage.run_folder import RunFolder
 from orpo_exp.training.checkpoint import LARGEST_WEIGHT, Checkpoints
 from orpo_exp.training.layout import Layout
@@ -32,7 +32,10 @@ class Logging(Hook):
         self.log(split, loop.step, metrics)
 
 
+@dataclass
 class ProgressBar(Hook):
+    evaluated: str  # What evaluations score, such as "held out".
+
     def before_step(self, loop: Loop) -> None:
         if loop.step == loop.first_step:  # So the time left doesn't count the first evaluation.
             bar = progress_bar("Training", "step", initial=loop.step, total=loop.total_steps)
@@ -40,7 +43,7 @@ class ProgressBar(Hook):
 
     def on_metrics(self, loop: Loop, split: str, metrics: dict[str, Any]) -> None:
         if split == "eval":
-            say(f"Step {loop.step}, held out: {describe(metrics)}")
+            say(f"Step {loop.step}, {self.evaluated}: {describe(metrics)}")
         else:
             self.bar.set_postfix_str(describe(metrics), refresh=False)
             self.bar.update()
@@ -97,7 +100,7 @@ class Patience(Hook):
         self.after_step(loop)
 
     def after_step(self, loop: Loop) -> None:
-        if self.folder.metrics[-1]["split"] != "eval":
+        if loop.error or self.folder.metrics[-1]["split"] != "eval":
             return
         steps = self.folder.evaluations()
         best = self.folder.best_step(steps) or 0
@@ -139,6 +142,7 @@ class Checkpointing(Hook):
     def _save(self, loop: Loop) -> None:
         self.layout.release()  # A save needs memory of its own.
         self.folder.flush_metrics()
+        self.folder.write("", upload_local_files)
         if loop.early_stop:  # A run that resumes from this checkpoint must end here too.
             self.folder.update_summary(stopped_early=loop.early_stop)
         # A step reports the loss before its update, so the update may still have overflowed.

@@ -52,6 +52,7 @@ class Layout(ABC):
     workload: Workload
     optimizer: Optimizer = field(default_factory=Optimizer)
     programs: Programs = field(default_factory=Programs)
+    reserved_gib: float = 0.0  # What another model takes of each device.
 
     def __post_init__(self) -> None:
         self.devices = row_count(self.mesh)

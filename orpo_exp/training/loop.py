@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
-from orpo_exp.errors import Interrupted, UserCodeError
+from orpo_exp.errors import Interrupted
 from orpo_exp.parallel import stopping
 from orpo_exp.storage.summary import EarlyStop
 from orpo_exp.training.state import TrainState
@@ -49,7 +49,7 @@ class Loop:
     early_stop: EarlyStop | None = None
     runs_ahead: bool = False  # Whether to queue a step while the one before it runs.
     pause_at: float = math.inf  # The step after which this job ends, though the run is not over.
-    error: UserCodeError | None = None  # A hook sets it to end the run once the state is saved.
+    error: Exception | None = None  # A hook sets it to end the run once the state is saved.
     resources: ExitStack = field(default_factory=ExitStack)  # Closed however the loop ends.
 
     def __post_init__(self) -> None:

@@ -1,6 +1,7 @@
 """What a device must hold, and what to change when it can't. Plans and real runs share this."""
 
 import math
+import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -25,9 +26,10 @@ def bytes_on_a_device(tree: Any) -> int:
 
 
 def resident_gib(layout: Layout) -> float:
-    """The weights, the optimiser's state and the gradient, which stay from step to step."""
+    """The weights, the optimiser's state, the gradient, and any reward model beside them."""
     state = layout.abstract_state()
-    return (bytes_on_a_device(state) + bytes_on_a_device(state.params)) / GIB
+    own = bytes_on_a_device(state) + bytes_on_a_device(state.params)
+    return own / GIB + layout.reserved_gib
 
 
 def usable_gib(device: Any) -> float | None:
@@ -38,6 +40,14 @@ def usable_gib(device: Any) -> float | None:
         return chip_or_guess(device).memory_gib
     own = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0) / GIB
     return min(hosts.gather("memory compared", own)) or chip_or_guess(device).memory_gib or None
+
+
+def available_gib(layout: Layout) -> float:
+    """As `usable_gib`, but a CPU's devices share their machine's memory."""
+    if (usable := usable_gib(layout.device)) is not None:
+        return usable
+    own = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / jax.local_device_count()
+    return min(hosts.gather("memory compared", own / GIB))
 
 
 def estimated_gib(layout: Layout) -> float:

@@ -11,7 +11,7 @@ from orpo_exp import registry
 from orpo_exp.config.settings import Config, LoraSettings
 from orpo_exp.console import notice
 from orpo_exp.errors import OrpoError
-from orpo_exp.hf.folder import ModelFolder
+from orpo_exp.hf.folder import ModelFolder, find_model_as
 from orpo_exp.kernels.attention import has_fused_kernel
 from orpo_exp.losses import LossConfig
 from orpo_exp.losses.check import check_shares
@@ -20,9 +20,10 @@ from orpo_exp.models.lora import Lora, pick_lora
 from orpo_exp.parallel import hosts
 from orpo_exp.parallel.programs import Programs
 from orpo_exp.storage.paths import cache_folder
-from orpo_exp.training.fit import announce, fit_layout, pair_slots
+from orpo_exp.training import memory
+from orpo_exp.training.fit import announce, fit_layout, inference_mesh, least_gib, pair_slots
 from orpo_exp.training.layout import Layout, Workload
-from orpo_exp.training.optimizers import Optimizer, checked_optimizer
+from orpo_exp.training.optimizers import checked_optimizer, find_optimizer
 from orpo_exp.training.packed.layout import PackedLayout
 from orpo_exp.training.padded.layout import PaddedLayout
 from orpo_exp.training.state import decay_mask, default_dtype
@@ -34,20 +35,12 @@ def make_layout(
     config: Config, model: ModelFolder, mesh: Mesh, workload: Workload, programs: Programs
 ) -> Layout:
     """Under `mesh=auto`, the layout may have another mesh over the same devices."""
-    device, loss = mesh.devices.flat[0], LossConfig.of(config.loss)
-    if not loss.needs_pairs:
-        workload = workload._replace(trained=workload.trained * [1, 1, 0])
-    architecture = Architecture(
-        model.spec,
-        config.model.dtype or default_dtype(device.platform),
-        lora=lora_of(config.model.lora, model),
-        fused_attention=_is_fused(config, model, device),
-    )
-    optimizer = Optimizer()
-    if config.task != "eval":
-        params = architecture.shapes(mesh)[0]
-        optimizer = checked_optimizer(config.optim, params, decay_mask(architecture, params))
-    start = LAYOUTS[config.train.layout](architecture, mesh, loss, 0, workload, optimizer, programs)
+    start = _open_layout(config, model, mesh, workload, programs)
+    if config.job_kind.has_optimizer:
+        params = start.architecture.shapes(mesh)[0]
+        decays = decay_mask(start.architecture, params)
+        start.optimizer = checked_optimizer(config.optim, params, decays)
+
     longest, asked = int(pair_slots(start).max()), config.train.microbatch_tokens
     if asked is not None and asked < longest:
         notice(
@@ -57,6 +50,43 @@ def make_layout(
     layout = fit_layout(config, start)
     announce(config, layout)
     return layout
+
+
+def fits_in_memory(config: Config, model: ModelFolder, mesh: Mesh, workload: Workload) -> bool:
+    """By an estimate, with the most frugal of the choices that the user left open."""
+    start = _open_layout(config, model, mesh, workload, Programs())
+    if registry.is_built_in("optim.name", config.optim.name):
+        start.optimizer = find_optimizer(config.optim)
+    return least_gib(config, start) <= memory.available_gib(start)
+
+
+def _open_layout(
+    config: Config, model: ModelFolder, mesh: Mesh, workload: Workload, programs: Programs
+) -> Layout:
+    """With the length of its rows and its remat still to be chosen."""
+    device, loss = mesh.devices.flat[0], LossConfig.of(config.loss)
+    if not loss.needs_pairs:
+        workload = workload._replace(trained=workload.trained * [1, 1, 0])
+    architecture = Architecture(
+        model.spec,
+        config.model.dtype or default_dtype(device.platform),
+        lora=lora_of(config.model.lora, model),
+        fused_attention=_is_fused(config, model, device),
+    )
+    kind, reserved = LAYOUTS[config.train.layout], _reward_model_gib(config, mesh)
+    return kind(architecture, mesh, loss, 0, workload, programs=programs, reserved_gib=reserved)
+
+
+def _reward_model_gib(config: Config, mesh: Mesh) -> float:
+    """A reward model that judges a run's sample answers stays on its devices."""
+    if not (config.judge.path and config.train.samples and config.job_kind.has_optimizer):
+        return 0.0
+    spec, devices = find_model_as("judge.path", config.judge.path).spec, list(mesh.devices.flat)
+    if config.mesh.is_auto:
+        mesh = inference_mesh(spec, sorted(devices, key=lambda device: device.id))
+    dtype = config.model.dtype or default_dtype(devices[0].platform)
+    _, frozen = Architecture(spec, dtype, lora=Lora(1, 1.0, ())).shapes(mesh)
+    return memory.bytes_on_a_device(frozen) / memory.GIB
 
 
 def _is_fused(config: Config, model: ModelFolder, device: Any) -> bool:
@@ -72,7 +102,7 @@ def _is_fused(config: Config, model: ModelFolder, device: Any) -> bool:
 
 
 def check_loss(config: Config) -> None:
-    """Ours have tests instead."""
+    """Check a user's loss for microbatch invariance. Tests cover the built-in ones."""
     if not registry.is_built_in("loss.name", config.loss.name):
         check_shares(LossConfig.of(config.loss), config.loss.beta)
 

@@ -6,11 +6,12 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from orpo_exp.cli.arguments import Arguments
-from orpo_exp.cli.compose import to_config, with_tuning
+from orpo_exp.cli.compose import to_config, typed_keys, with_tuning
 from orpo_exp.cli.experiment import FILE_GROUP
 from orpo_exp.cli.overrides import as_typed, key_of, literal, spell
 from orpo_exp.cli.sweep.options import UNSWEPT
 from orpo_exp.cli.sweep.space import Point
+from orpo_exp.config.defaults import with_loss_defaults
 from orpo_exp.config.settings import Config, flatten
 
 _OF_THE_SWEEP = ("sweep", "run_dir", "hydra", "distributed")  # No part of a trial on its own.
@@ -26,11 +27,16 @@ class Composer:
         return with_tuning(self._typed(point), self._load)
 
     def config(self, point: Point) -> Config:
-        return to_config(self._compose(self._typed(point)))
+        composed = self._load(self.overrides(point))
+        return to_config(composed, composed.hydra)
 
     def settings(self, point: Point) -> dict[str, Any]:
-        flat = self._flat(self._typed(point))
+        flat = with_loss_defaults(self._flat(self._typed(point)))
         return {k: v for k, v in flat.items() if not k.startswith(("plan.", *_OF_THE_SWEEP))}
+
+    def typed_keys(self, point: Point) -> frozenset[str]:
+        hydra = self._load(self.overrides(point)).hydra
+        return typed_keys(hydra, self._flat(self._typed(point)))
 
     def command(self, point: Point, arguments: Arguments | None) -> str:
         """A sweep's file can set other keys too, so we compare."""

@@ -2,24 +2,24 @@
 
 import os
 import secrets
-from collections.abc import Iterable
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from orpo_exp.cli.overrides import spell
 from orpo_exp.cli.sweep.space import Point
-from orpo_exp.config.settings import flatten
+from orpo_exp.config.keys import decides, has_mark
+from orpo_exp.config.marks import Mark
+from orpo_exp.config.tasks import TASKS, Task
 from orpo_exp.errors import OrpoError
+from orpo_exp.storage import upgrade
 from orpo_exp.storage.ownership import Written
 from orpo_exp.storage.run_folder import SWEEP_FILE, open_trial, read_versioned
 from orpo_exp.storage.summary import FORMAT_VERSION
 
 Settings = dict[str, Any]  # By dotted keys.
-Trial = dict[str, Any]  # Its `name`, `settings`, `command`, and the `swept` values that label it.
-
-# Other keys, such as the mesh or the number of steps, may change when a trial is resumed.
-_DECIDING = ("task", "model.", "data.", "loss.", "optim.", "train.batch_size", "train.seed")
-_PATHS = ("model.path", "model.base_path", "data.path", "data.eval_path", "data.chat_template")
+# Its `name`, `point`, `settings`, `typed` keys, `command`, and the `swept` values that label it.
+Trial = dict[str, Any]
 
 
 def open_record(path: Path) -> dict[str, Any]:
@@ -27,38 +27,54 @@ def open_record(path: Path) -> dict[str, Any]:
         raise OrpoError(f"run_dir {path} holds a single job, not a sweep. Choose another run_dir.")
     found = read_versioned(path / SWEEP_FILE)
     Written(path, "sweep" if found else None).refuse_others("sweep")
-    for trial in found.get("trials", ()):
-        if "settings" not in trial and (path / trial["name"] / "config.yaml").exists():
-            trial["ran_with"] = flatten(open_trial(path / trial["name"]).read_config())
-    new = {"format_version": FORMAT_VERSION, "group": f"{path.name}-{secrets.token_hex(2)}"}
-    return found or new | {"trials": []}
+    if found:
+        return upgrade.sweep_record(found, lambda name: open_trial(path / name).stored_settings())
+    group = f"{path.name}-{secrets.token_hex(2)}"
+    return {"format_version": FORMAT_VERSION, "group": group, "trials": []}
 
 
-def point_of(trial: Trial) -> Point:
-    return trial["point" if "point" in trial else "swept"]
+def is_same(trial: Trial, point: Point, settings: Settings, typed: Collection[str]) -> bool:
+    """A key that neither command typed may differ: the trial keeps the default that it had."""
+    if not trial["settings"]:  # Only its swept values are known.
+        return trial["point"] == point
+    swept = [key.lstrip("+") for key in (*point, *trial["point"])]
+    differing = _differences(trial["settings"], settings, swept)
+    return not any(key in typed or key in trial["typed"] or key in swept for key in differing)
 
 
-def is_same(trial: Trial, point: Point, settings: Settings) -> bool:
-    if (known := trial.get("settings")) is None:  # Commit 4127cf9 recorded only the swept values.
-        if "ran_with" not in trial:
-            return trial["swept"] == point
-        # A run's config has the defaults filled in, and lacks newer keys.
-        ran = trial["ran_with"]
-        known = {k: value if value is None else ran.get(k, value) for k, value in settings.items()}
-    swept = [key.lstrip("+") for key in (*point, *point_of(trial))]
-    return not _differences(known, settings, swept)
+def kept_defaults(
+    trial: Trial, trials: list[Trial], settings: Settings, typed: Collection[str]
+) -> Settings:
+    """The values that unset keys had when the sweep began, where today's would differ."""
+
+    def kind(own: Settings) -> tuple[Any, bool]:
+        return own.get("loss.name"), bool(own.get("model.lora.rank"))
+
+    known: Settings = trial.get("settings", {})
+    if not known:  # A new trial is like the others of its loss.
+        alike = (t for t in trials if "defaults" in t and kind(t["settings"]) == kind(settings))
+        known = next((other["defaults"] for other in alike), {})
+    return {
+        key: known[key]
+        for key in _differences(known, settings)
+        if key not in typed and known.get(key) is not None
+    }
 
 
-def _differences(known: Settings, settings: Settings, swept: Iterable[str] = ()) -> list[str]:
+def _differences(known: Settings, settings: Settings, swept: Collection[str] = ()) -> list[str]:
+    """Other keys, such as the mesh or the number of steps, may change when a trial is resumed."""
+    results = TASKS.get(settings.get("task", ""), Task()).results
+    groups = tuple(f"{key}." for key in swept)
+
+    def counts(key: str) -> bool:
+        return key == "task" or decides(key, results) or key in swept or key.startswith(groups)
+
     def differs(key: str) -> bool:
         before, now = known.get(key), settings.get(key)
-        return before != now and not (
-            key in _PATHS and key not in swept and _has_moved(before, now)
-        )
+        may_move = has_mark(key, Mark.IS_PATH) and key not in swept
+        return before != now and not (may_move and _has_moved(before, now))
 
-    groups = tuple(f"{key}." for key in swept)
-    keys = (key for key in known | settings if key.startswith(_DECIDING + groups) or key in swept)
-    return [key for key in keys if differs(key)]
+    return [key for key in known | settings if counts(key) and differs(key)]
 
 
 def _has_moved(before: Any, now: Any) -> bool:
@@ -67,15 +83,17 @@ def _has_moved(before: Any, now: Any) -> bool:
     return is_same_name and os.path.exists(str(now)) and not os.path.exists(str(before))
 
 
-def add_trial(trials: list[Trial], point: Point, settings: Settings, earlier: int) -> Trial:
+def add_trial(
+    trials: list[Trial], point: Point, settings: Settings, typed: Collection[str], earlier: int
+) -> Trial:
     """Its label also has what sets it apart from the first `earlier`, which other commands ran."""
-    swept, typed = dict(point), tuple(key.lstrip("+") for key in point)
+    swept, in_point = dict(point), tuple(key.lstrip("+") for key in point)
     for other in trials[:earlier]:
-        known = other.get("settings") or other.get("ran_with", {})
-        for key in _differences(known, settings):
-            if key in known and settings.get(key) is not None and not key.startswith(typed):
+        for key in _differences(other["settings"], settings):
+            was_set = key in typed or key in other["typed"]
+            is_known = key in other["settings"] and settings.get(key) is not None
+            if was_set and is_known and not key.startswith(in_point):
                 swept[key] = spell(settings[key])
-    trials.append(
-        {"name": f"trial_{len(trials)}", "swept": swept, "point": point, "settings": settings}
-    )
+    trial = {"name": f"trial_{len(trials)}", "swept": swept, "point": point}
+    trials.append(trial | {"settings": settings, "typed": sorted(typed)})
     return trials[-1]

@@ -17,7 +17,7 @@ from orpo_exp.cli.sweep import disk, halving
 from orpo_exp.cli.sweep.composer import Composer
 from orpo_exp.cli.sweep.halving import Rung
 from orpo_exp.cli.sweep.options import Options
-from orpo_exp.cli.sweep.record import is_same, point_of
+from orpo_exp.cli.sweep.record import is_same
 from orpo_exp.cli.sweep.space import Point, Space, is_seed
 from orpo_exp.cli.sweep.trials import Entry, Trials
 from orpo_exp.config.settings import Config
@@ -155,12 +155,12 @@ class TrialSweeper(Sweeper):
         earlier = [
             trial
             for trial in self.trials.record["trials"]
-            if (point := point_of(trial)).keys() == space.swept.keys()
-            if is_same(trial, point, self.composer.settings(point))
+            if (point := trial["point"]).keys() == space.swept.keys()
+            if is_same(trial, point, self.composer.settings(point), self.composer.typed_keys(point))
         ]
         for _ in range(count):
             if known := next((trial for trial in earlier if trial["name"] not in taken), None):
-                picked = {key: point_of(known)[key] for key in space.searched}
+                picked = {key: known["point"][key] for key in space.searched}
             else:
                 picked = space.suggest(results, self.options.seed)
             setting = [self.trials.entry(point, taken) for point in space.repeats(picked)]

@@ -55,7 +55,9 @@ class TrialRunner:
             return Outcome(EXIT_INTERRUPTED)
         say(f"\n== {folder.name} ({trial.place}): {trial.label}")
         rest = (partial(self.resume_hint, True), trial, self.data, self.eval_data, self.shared)
-        outcome = reporting_errors(lambda: run_job(Job(to_config(composed), *rest, **orders)))
+        outcome = reporting_errors(
+            lambda: run_job(Job(to_config(composed, HydraConfig.get()), *rest, **orders))
+        )
         if outcome.exit_status == EXIT_INTERRUPTED:
             stopping.requested.set()
             stopping.pass_on()

@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from orpo_exp.cli.outcome import Outcome
-from orpo_exp.cli.overrides import literal
+from orpo_exp.cli.overrides import literal, spell
 from orpo_exp.cli.sweep.composer import Composer
-from orpo_exp.cli.sweep.record import Trial, add_trial, is_same, open_record
+from orpo_exp.cli.sweep.record import Trial, add_trial, is_same, kept_defaults, open_record
 from orpo_exp.cli.sweep.space import Point
 from orpo_exp.cli.sweep.trial import TrialRunner
 from orpo_exp.errors import EXIT_INTERRUPTED, Interrupted
@@ -38,11 +38,14 @@ class Trials:
         self.outcomes: dict[str, Outcome] = {}  # And the latest of each.
 
     def entry(self, point: Point, taken: set[str]) -> Entry:
-        trials, settings = self.record["trials"], self.composer.settings(point)
-        found = (t for t in trials if t["name"] not in taken and is_same(t, point, settings))
-        trial = next(found, None) or add_trial(trials, point, settings, self.earlier)
+        trials = self.record["trials"]
+        settings, typed = self.composer.settings(point), self.composer.typed_keys(point)
+        free = (trial for trial in trials if trial["name"] not in taken)
+        trial: Trial = next((t for t in free if is_same(t, point, settings, typed)), {})
+        kept = kept_defaults(trial, trials, settings, typed)
+        trial = trial or add_trial(trials, point, settings | kept, typed, self.earlier)
         taken.add(trial["name"])
-        return Entry(trial, point)
+        return Entry(trial, point | {f"++{key}": spell(value) for key, value in kept.items()})
 
     def summaries(self, setting: list[Entry]) -> list[Summary]:
         """With each trial's result as its `eval`. One that just failed has none."""
@@ -89,9 +92,7 @@ class Trials:
         self.write_record()
 
     def write_record(self) -> None:
-        trials = [{k: v for k, v in t.items() if k != "ran_with"} for t in self.record["trials"]]
-        record = self.record | {"trials": trials}
-        hosts.on_main("sweep written", lambda: write_json(self.path / SWEEP_FILE, record))
+        hosts.on_main("sweep written", lambda: write_json(self.path / SWEEP_FILE, self.record))
 
 
 def _mark_failed(path: Path, message: str) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from orpo_exp.data.containers.text import open_bytes
-from orpo_exp.data.rows import MAX_ROW_CHARS, Row, Table, size_of, too_large
+from orpo_exp.data.rows import MAX_ROW_CHARS, Row, Table, is_too_deep, size_of, too_deep, too_large
 from orpo_exp.errors import OrpoError, first_line
 
 _BATCH_ROWS = 256
@@ -53,6 +53,8 @@ def dataset_table(dataset: Any, name: str) -> Table:
 
 
 def checked_row(name: str, number: int, cells: Any) -> Row:
+    if is_too_deep(cells):
+        raise too_deep(name, f"row {number}")
     if size_of(cells) > MAX_ROW_CHARS:
         raise too_large(name, f"row {number}")
     return Row(f"row {number}", cells)

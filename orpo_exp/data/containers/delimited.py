@@ -7,16 +7,15 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice, takewhile
-from typing import Any
 
 from orpo_exp.data.containers.text import TextFile
-from orpo_exp.data.rows import MAX_ROW_CHARS, Row, Table, as_structure, column_key, too_large
+from orpo_exp.data.rows import MAX_ROW_CHARS, Row, Table, as_messages, column_key, too_large
 from orpo_exp.errors import OrpoError
 
 _SEPARATORS = ",;\t|"
 _HEAD_ROWS = 60
 _SNIFFED = 200_000  # Characters.
-_MESSAGES = re.compile(r"""\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_FENCE = re.compile(r"```\w*")  # Around a table that was pasted from a chat.
 
 Record = tuple[int, list[str]]  # The line where it starts, and its cells.
 
@@ -43,9 +42,11 @@ def delimited_table(file: TextFile, is_column: Callable[[str], bool]) -> Table:
     if any(_filled(cells) for line, cells in _head(file, dialect) if line < header_line):
         file.notes.append(f"the header is on line {header_line}; what is above it is not data")
 
+    is_fenced = any(_FENCE.fullmatch(line.strip()) for line in islice(file.lines(), header_line))
+
     def rows() -> Iterator[Row]:
         for line, cells in _records(file, dialect):
-            if line <= header_line or not _filled(cells):
+            if line <= header_line or not _filled(cells) or (is_fenced and cells == ["```"]):
                 continue
             if _filled(cells[len(names) :]):
                 raise OrpoError(
@@ -53,17 +54,11 @@ def delimited_table(file: TextFile, is_column: Callable[[str], bool]) -> Table:
                     f"has {len(names)}. Put quotes around a text that holds {dialect.separator!r}."
                 )
             problem = "the row repeats the header" if cells == header else None
-            yield Row(f"line {line}", dict(zip(names, map(_cell, cells), strict=False)), problem)
+            yield Row(
+                f"line {line}", dict(zip(names, map(as_messages, cells), strict=False)), problem
+            )
 
     return Table(file.name, rows, file.notes)
-
-
-def _cell(text: str) -> Any:
-    """A cell stays text, unless it spells out messages, as JSON or as pandas writes them."""
-    value = as_structure(text) if _MESSAGES.match(text) else text
-    first = value[0] if isinstance(value, list) else value
-    is_message = isinstance(first, dict) and first.keys() & {"role", "from"} and len(first) > 1
-    return value if is_message else text
 
 
 def _records(file: TextFile, dialect: _Dialect, strict: bool = True) -> Iterator[Record]:

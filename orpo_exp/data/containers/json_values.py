@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from orpo_exp.data.containers.text import TextFile
-from orpo_exp.data.rows import MAX_ROW_CHARS, Number, Row, Table, too_large
+from orpo_exp.data.rows import MAX_ROW_CHARS, Number, Row, Table, is_too_deep, too_deep, too_large
 from orpo_exp.errors import OrpoError
 
 _DECODER = json.JSONDecoder(parse_float=Number, parse_int=Number, parse_constant=float)
@@ -41,7 +41,7 @@ class _Cursor:
         try:
             value, end = _DECODER.raw_decode(self.text, self.at)
         except RecursionError as error:
-            raise self.error("this record is nested too deeply") from error
+            raise too_deep(self.name, f"line {self.line}") from error
         except json.JSONDecodeError as error:
             ran_out = error.msg.startswith("Unterminated") and not self.all_read
             if ran_out or error.pos - self.at > MAX_ROW_CHARS:
@@ -54,6 +54,8 @@ class _Cursor:
             raise self.error(f"this record is not valid JSON ({fault}, at {where})") from error
         if end - self.at > MAX_ROW_CHARS:
             raise too_large(self.name, f"line {self.line}")
+        if is_too_deep(value):
+            raise too_deep(self.name, f"line {self.line}")
         self.move_to(end)
         return value
 

@@ -1,27 +1,23 @@
 """Text files as people save them: gzipped or not, in several encodings, with any line ends."""
 
 import io
-import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-import charset_normalizer
+from charset_normalizer import from_bytes
 from fsspec.compression import compr
 
 from orpo_exp.data.rows import MAX_ROW_CHARS, Row, Table, too_large
 from orpo_exp.errors import OrpoError, first_line
 
-_WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
-_OTHERS = ["utf_16", "utf_32", "cp1252"]  # Given more, the library takes Western text for Polish.
-# Almost any bytes are valid Windows-1252, so the library can accept another script among English
-# words, or UTF-8 with one damaged byte. These are their marks, and we refuse rather than guess.
-_NOT_WESTERN = re.compile(rb"[\xa1-\xff]{4}|[\xc2\xc3][\xa0-\xbf]|\xe2\x80[\x80-\xbf]")
-_MOST_MESS = 0.6  # The library's own limit refuses short texts with many accents.
+_WIDE = ("utf_16", "utf_16_le", "utf_16_be", "utf_32")
+# The other code pages are there to be told from Windows-1252. They are read only when named.
+_CANDIDATES = ["utf_8", *_WIDE, "cp1252", "cp1250", "cp1251", "cp1253", "gb18030", "shift_jis"]
+_DETECTED_BYTES = 8 << 20
 _BLOCK = 1 << 20
-_SAMPLE_BYTES = 4096
 
 
 @contextmanager
@@ -36,16 +32,18 @@ def open_bytes(path: Path, name: str) -> Iterator[Any]:
         ) from error
 
 
-def first_bytes(path: Path, name: str) -> bytes:
+def first_bytes(path: Path, name: str, count: int = 4096) -> bytes:
     with open_bytes(path, name) as stream:
-        return stream.read(_SAMPLE_BYTES)
+        return stream.read(count)
 
 
 class TextFile:
     def __init__(self, path: Path, name: str, encoding: str | None) -> None:
         self.path, self.name = path, name
+        self.encoding = encoding or _encoding_of(first_bytes(path, name, _DETECTED_BYTES))
         self.notes: list[str] = []
-        self.encoding = encoding or self._find_encoding()
+        if self.encoding == "cp1252" and encoding is None:
+            self.notes.append("it is not UTF-8, so it was read as Windows-1252")
 
     def blocks(self) -> Iterator[str]:
         with self._checked() as stream:
@@ -60,55 +58,40 @@ class TextFile:
                 yield line.removeprefix("\ufeff")  # Files that were joined keep their marks.
 
     @contextmanager
-    def _open(self, encoding: str, errors: str) -> Iterator[IO[str]]:
+    def _open(self, errors: str) -> Iterator[IO[str]]:
         with open_bytes(self.path, self.name) as raw:
-            yield io.TextIOWrapper(raw, encoding=encoding, errors=errors, newline=None)
+            yield io.TextIOWrapper(raw, encoding=self.encoding, errors=errors, newline=None)
 
     @contextmanager
     def _checked(self) -> Iterator[IO[str]]:
         try:
-            with self._open(self.encoding, "strict") as stream:
+            with self._open("strict") as stream:
                 yield stream
         except UnicodeError as error:
-            raise self._wrong_encoding(self.encoding, f"is not valid {self.encoding}") from error
+            raise self._wrong_encoding() from error
 
-    def _find_encoding(self) -> str:
-        start = first_bytes(self.path, self.name)
-        is_wide = b"\0" in start[:4]
-        # The library holds what it is given in memory, and can take sound UTF-8 for Windows-1252.
-        sample = start[:16] if is_wide else self._around_first_fault()
-        if sample is None:
-            return "utf-8"
-        found = charset_normalizer.from_bytes(
-            sample, 1, len(sample), threshold=_MOST_MESS, cp_isolation=_WIDE if is_wide else _OTHERS
-        ).best()
-        if found is None or (found.encoding == "cp1252" and _NOT_WESTERN.search(sample)):
-            raise self._wrong_encoding("utf-8", "is neither UTF-8 nor Windows-1252")
-        if found.encoding == "cp1252":
-            self.notes.append("it is not UTF-8, so it was read as Windows-1252")
-        return found.encoding
-
-    def _around_first_fault(self) -> bytes | None:
-        """Some bytes where the file stops being UTF-8. None if it never does."""
-        try:
-            with self._open("utf-8", "strict") as stream:
-                while stream.read(_BLOCK):
-                    pass
-        except UnicodeDecodeError as error:
-            return error.object[max(0, error.start - _SAMPLE_BYTES) :][: 2 * _SAMPLE_BYTES]
-        return None
-
-    def _wrong_encoding(self, encoding: str, fault: str) -> OrpoError:
+    def _wrong_encoding(self) -> OrpoError:
         line = 1
-        with self._open(encoding, "replace") as stream:
+        with self._open("replace") as stream:
             while block := stream.read(_BLOCK):
                 line += block.partition("\ufffd")[0].count("\n")
                 if "\ufffd" in block:
                     break
         return OrpoError(
-            f"{self.name}, line {line}: the text {fault}. Save the file as UTF-8, or name its "
-            "encoding, such as data.encoding=cp1251, gbk or shift_jis."
+            f"{self.name}, line {line}: the text is not valid {self.encoding}. Save the file as "
+            "UTF-8, or name its encoding, such as data.encoding=cp1252, cp1251, gbk or shift_jis."
         )
+
+
+def _encoding_of(start: bytes) -> str:
+    """UTF-8 unless the bytes are clearly something else. A wrong guess of UTF-8 fails loudly."""
+    matches = from_bytes(start, cp_isolation=_CANDIDATES, threshold=100, preemptive_behaviour=False)
+    if (best := matches.best()) is not None and best.encoding in _WIDE:
+        return best.encoding
+    likeliest = [m for m in matches if best and m.chaos <= best.chaos]
+    is_western = any("cp1252" in match.could_be_from_charset for match in likeliest)
+    has_utf8 = start.isascii() or not start.decode("utf-8", "ignore").isascii()
+    return "cp1252" if is_western and not has_utf8 else "utf-8"
 
 
 def lines_table(file: TextFile) -> Table:

@@ -8,7 +8,6 @@ A reader turns a row's cells into a sample, or raises `SkipRow` with the reason.
 import secrets
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -18,6 +17,7 @@ from orpo_exp.config.settings import DataSettings
 from orpo_exp.data.rows import Cells, Row, Sample, Table, TokenSample, as_text, column_key
 from orpo_exp.data.schemas import (
     alpaca,
+    bedrock,
     compared,
     completions,
     conversations,
@@ -31,7 +31,9 @@ from orpo_exp.data.schemas import (
 )
 from orpo_exp.data.schemas._advice import unrecognised
 from orpo_exp.data.schemas._columns import Columns, Context, MissingColumn, Reader
+from orpo_exp.data.schemas._exports import plain_cells
 from orpo_exp.data.schemas._names import KNOWN_COLUMNS
+from orpo_exp.data.schemas._verdicts import BadAnswer, UnclearVerdict
 from orpo_exp.data.tools import read_tools
 from orpo_exp.data.turns import make_sample
 from orpo_exp.errors import OrpoError, SkipRow
@@ -80,15 +82,20 @@ def recognise(table: Table, context: Context) -> tuple[str, Reader] | None:
 
 
 def _match(table: str, sample: list[Row], context: Context) -> tuple[str, Reader]:
+    plain = [row._replace(cells=plain_cells(row.cells)) for row in sample]
     for name, attempt in reversed(_SCHEMAS.items()):
-        columns = Columns(table, sample, context)
+        columns = Columns(table, sample if _is_users(attempt) else plain, context)
         with user_code(f"The schema '{name}'", when=_is_users(attempt)):
             reader = attempt(columns)
         if reader is not None and columns.obeys_overrides():
             if _is_users(attempt):
-                reader = partial(_read_as_pair, name, reader, context)
-            return columns.describe(name), reader
-    raise unrecognised(Columns(table, sample, context))
+                return columns.describe(name), partial(_read_as_pair, name, reader, context)
+            return columns.describe(name), partial(_read_plain, reader)
+    raise unrecognised(Columns(table, plain, context))
+
+
+def _read_plain(read: Reader, cells: Cells) -> Sample | TokenSample:
+    return read(plain_cells(cells))
 
 
 def _can_read(sample: list[Row], settings: DataSettings, needs_pairs: bool) -> bool:
@@ -96,14 +103,17 @@ def _can_read(sample: list[Row], settings: DataSettings, needs_pairs: bool) -> b
     try:
         context = Context([Table("", lambda: iter(sample))], settings, needs_pairs)
         _, read = _match("", sample, context)
-    except OrpoError:
-        return False
+    except OrpoError as error:
+        return isinstance(error, UnclearVerdict)  # That error has overrides of its own.
     usable = 0
     for row in sample:
-        with suppress(SkipRow):
+        try:
             found = read(row.cells)
-            is_sound = found.chosen and found.rejected not in ("", found.chosen)
-            usable += bool(is_sound or getattr(found, "extras", ()))
+        except SkipRow as skip:
+            usable += isinstance(skip, BadAnswer)  # It was read rightly.
+            continue
+        is_sound = found.chosen and found.rejected not in ("", found.chosen)
+        usable += bool(is_sound or getattr(found, "extras", ()))
     return 2 * usable >= len(sample)
 
 
@@ -157,4 +167,5 @@ register_schema("whole conversations", conversations.recognise)
 register_schema("Alpaca", alpaca.recognise)
 register_schema("ShareGPT", sharegpt.recognise)
 register_schema("OpenAI preferences", openai.recognise)
+register_schema("Bedrock preferences", bedrock.recognise)
 register_schema("token ids", token_ids.recognise)

@@ -18,6 +18,7 @@ from orpo_exp.data.rows import (
     as_text,
     column_key,
 )
+from orpo_exp.data.schemas._exports import plain_cells
 from orpo_exp.data.turns import is_messages
 from orpo_exp.errors import OrpoError, SkipRow, did_you_mean
 
@@ -76,6 +77,7 @@ class Context:
     tables: list[Table]
     settings: DataSettings
     needs_pairs: bool
+    reads_prompts: bool = False  # True where the answers are ignored.
     # Whether some sample rows can be read under other settings. None while that is being tried.
     can_read: Callable[[list[Row], DataSettings, bool], bool] | None = None
     _distinct: dict[str, list[str]] = field(default_factory=dict)
@@ -84,19 +86,23 @@ class Context:
     def keep_strings(self) -> bool:
         return self.settings.chat_template == "none"
 
+    def all_cells(self) -> Iterator[Cells]:
+        """Of every row in every table."""
+        rows = (row for table in self.tables for row in table.rows() if not row.problem)
+        return (plain_cells(row.cells) for row in rows)
+
     def distinct(self, column: Column) -> list[str]:
         """The column's different texts in every table, commonest first. It reads every row."""
         if column.key not in self._distinct:
-            rows = (row for table in self.tables for row in table.rows() if not row.problem)
-            counts = Counter(_texts(column, rows))
+            counts = Counter(_texts(column, self.all_cells()))
             self._distinct[column.key] = sorted(counts, key=lambda text: (-counts[text], text))
         return self._distinct[column.key]
 
 
-def _texts(column: Column, rows: Iterable[Row]) -> Iterator[str]:
-    for row in rows:
-        is_nested = isinstance(column.get(row.cells), list | dict | bytes)
-        if not is_nested and (text := column.text_or_empty(row.cells).strip()):
+def _texts(column: Column, rows: Iterable[Cells]) -> Iterator[str]:
+    for cells in rows:
+        is_nested = isinstance(column.get(cells), list | dict | bytes)
+        if not is_nested and (text := column.text_or_empty(cells).strip()):
             yield text
 
 
@@ -120,6 +126,8 @@ class Columns:
         self.fields: dict[str, str] = {
             role: named.pop(role) for role in ("answer", "score", "rank") if role in named
         }
+        if named.get("verdict") == "none":
+            del named["verdict"]
         self.overrides = {role: self._named(role, name) for role, name in named.items()}
 
     def find(self, role: str, *tiers: Iterable[str]) -> Column | None:
@@ -151,7 +159,7 @@ class Columns:
         return [value for value in found if value is not None and value != "" and value != []]
 
     def texts(self, column: Column) -> list[str]:
-        return list(_texts(column, self.sample))
+        return list(_texts(column, (row.cells for row in self.sample)))
 
     def mostly(self, column: Column, test: Callable[[Any], bool]) -> bool:
         values = self.values(column)
@@ -213,6 +221,9 @@ class Columns:
     def _named(self, role: str, name: str) -> Column:
         if any(name in row.cells for row in self.sample):
             return Column(name, column_key(name))
+        question = column_key(name.removesuffix(".responses"))
+        if name.endswith(".responses") and question in self.by_key:  # As Argilla spells it.
+            return self.by_key[question]
         path = Column(name, column_key(name), True)
         if "." in name and any(path.get(row.cells) is not None for row in self.sample):
             return path

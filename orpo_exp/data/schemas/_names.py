@@ -11,7 +11,8 @@ def _with_nouns(*stems: str) -> list[str]:
 PROMPT = ["question", "instruction", "query", "problem", "prompttext", "userprompt", "usermessage"]
 # Common for other things too, so these count only where there is no better name.
 VAGUE_PROMPT = ["input", "inputs", "context", "messages", "conversation", "user", "human", "text"]
-SYSTEM = ["systemprompt", "systemmessage"]
+TURNS = ["conversations", "contents"]
+SYSTEM = ["systemprompt", "systemmessage", "systeminstruction"]
 CHOSEN = [
     *_with_nouns("chosen", "preferred", "accepted", "good", "better", "positive"),
     "responsej",
@@ -25,8 +26,6 @@ TEXT = ["sentence", "content", "document", "review", "body", "tweet", "comment",
 LABEL = ["labels", "class", "category", "sentiment", "intent", "topic", "tag"]
 WINNER = ["preference", "preferred", "choice", "better", "betterresponseid", "best", "chosen"]
 WINNER += ["overallpreference", "preferencestrength"]
-VERDICT = ["label", "labels", "ktotag", "desirable", "isgood", "thumbsup"]  # Of a lone answer.
-
 # A list of answers, the text in each, and what orders them. Earlier names win.
 ANSWERS = [
     "responses",

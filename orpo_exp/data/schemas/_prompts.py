@@ -4,12 +4,12 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from orpo_exp.data.rows import Cells, Sample, as_structure, as_text, with_numbers
+from orpo_exp.data.rows import Cells, Sample, as_structure, as_text, column_key, with_numbers
 from orpo_exp.data.schemas import _names
-from orpo_exp.data.schemas._advice import for_role
+from orpo_exp.data.schemas._advice import for_role, tried
 from orpo_exp.data.schemas._columns import Column, Columns, Reader, field_at
 from orpo_exp.data.tools import read_tools
-from orpo_exp.data.turns import is_messages, make_sample, read_messages, turn
+from orpo_exp.data.turns import is_messages, make_sample, read_messages, read_system, turn
 from orpo_exp.errors import SkipRow
 
 Prompt = Callable[[Cells], Any]
@@ -18,7 +18,7 @@ Answers = Callable[[Cells], dict[str, Any]]
 
 def find_prompt(columns: Columns) -> Prompt | None:
     """The prompt column, with Alpaca's `input` after it and its `history` before it."""
-    main = columns.find("prompt", _names.PROMPT, ["conversations"], _names.VAGUE_PROMPT)
+    main = columns.find("prompt", _names.PROMPT, _names.TURNS, _names.VAGUE_PROMPT)
     if main is None:
         history = columns.find("history")
         return history.require if history else None
@@ -85,7 +85,9 @@ def reader(columns: Columns, prompt: Prompt | None, answers: Answers) -> Reader:
     ):
         tools = columns.taken.pop("tools") and None  # A hammer and a saw.
     keep_strings, asked_in = columns.context.keep_strings, columns.taken.get("prompt")
-    has_turn_lists = asked_in is not None and columns.mostly(asked_in, _is_turn_list)
+    has_turn_lists = asked_in is not None and columns.mostly(asked_in, is_turn_list)
+
+    stopped = find_stopped(columns)
 
     def read(cells: Cells) -> Sample:
         found = answers(cells)
@@ -95,9 +97,9 @@ def reader(columns: Columns, prompt: Prompt | None, answers: Answers) -> Reader:
             if not all(isinstance(answer, list) and len(answer) > 1 for answer in found.values()):
                 raise
             asked = None  # Whole conversations bring their own.
-        if has_turn_lists and all(map(_is_turn_list, (asked, *found.values()))):
+        if has_turn_lists and all(map(is_turn_list, (asked, *found.values()))):
             asked, found = None, {name: _interleave(asked, x, name) for name, x in found.items()}
-        told = system.text_or_empty(cells) if system else ""
+        told = read_system(system.get(cells), system.name) if system else ""
         defined = (
             tools.get(cells)
             if tools
@@ -108,16 +110,31 @@ def reader(columns: Columns, prompt: Prompt | None, answers: Answers) -> Reader:
         own = with_numbers(as_structure(arguments.get(cells))) if arguments else None
         own = {k: v for k, v in own.items() if v is not None} if isinstance(own, dict) else None
         sample = make_sample(asked, found, told, keep_strings)
-        return sample._replace(tools=read_tools(defined), template_args=own)
+        return sample._replace(tools=read_tools(defined), template_args=own, stopped=stopped(cells))
 
     return read
+
+
+def find_stopped(columns: Columns) -> Callable[[Cells], tuple[bool, ...]]:
+    """Whether each answer ended by itself, as our own files and OpenAI's logs record it."""
+    lone = [] if "rejected" in columns.taken else ["stopped", "finishreason", "stopreason"]
+    flags = [
+        columns.find("chosen_stopped", ["chosenfinishreason"], *([name] for name in lone)),
+        columns.find("rejected_stopped", ["rejectedfinishreason"]),
+    ]
+
+    def stopped(cells: Cells) -> tuple[bool, ...]:
+        values = (column_key(str(flag.get(cells))) if flag else "" for flag in flags)
+        return tuple(value not in ("false", "0", "length", "maxtokens") for value in values)
+
+    return stopped
 
 
 def _defines_tools(value: Any) -> bool:
     return "{" in str(value)
 
 
-def _is_turn_list(value: Any) -> bool:
+def is_turn_list(value: Any) -> bool:
     """One speaker's turns, as the Chatbot Arena's files have them."""
     texts = as_structure(value)
     return isinstance(texts, list) and bool(texts) and all(isinstance(t, str | None) for t in texts)
@@ -143,8 +160,12 @@ def pair_reader(columns: Columns) -> Reader | None:
 def require_sft(columns: Columns, what: str, missing_role: str | None = None) -> None:
     if columns.context.needs_pairs and columns.obeys_overrides():
         other = missing_role and for_role(columns, missing_role)
+        remedies = []
+        if tried(columns, sft=True):
+            remedies.append("To learn to imitate it, add loss=sft.")
+        if other:
+            remedies.append(f"If this is the {missing_role} column, add {other}")
         raise columns.error(
             f"it holds {what}, but this loss needs a chosen and a rejected answer",
-            "To train on it as it is, add loss=sft."
-            + (f" If this is the {missing_role} column, add {other}" if other else ""),
+            " ".join(remedies) or "docs/data.md lists the schemas that can be read.",
         )

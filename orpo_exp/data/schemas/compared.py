@@ -12,7 +12,7 @@ from orpo_exp.data.schemas import _names
 from orpo_exp.data.schemas._advice import needs_prompt, tried
 from orpo_exp.data.schemas._columns import Column, Columns, Reader
 from orpo_exp.data.schemas._prompts import answers_in, find_prompt, reader
-from orpo_exp.data.turns import is_conversation
+from orpo_exp.data.turns import is_conversation, is_messages, read_messages
 from orpo_exp.errors import OrpoError, SkipRow
 
 _TIE = re.compile(r"tie|draw|equal|both|neither|none|same")
@@ -45,10 +45,27 @@ def recognise(columns: Columns) -> Reader | None:
     if prompt is None and not columns.mostly(sides[0], is_conversation):
         raise needs_prompt(columns)
 
+    judged_turn = columns.find("turn") if columns.mostly(sides[0], is_conversation) else None
+
     def answers(cells: Cells) -> dict[str, Any]:
-        return answers_in(*(sides if first_wins(cells) else sides[::-1]))(cells)
+        found = answers_in(*(sides if first_wins(cells) else sides[::-1]))(cells)
+        if judged_turn is None or not judged_turn.text_or_empty(cells):
+            return found
+        number = read_score(judged_turn.require(cells), judged_turn.name)
+        return {name: _up_to_answer(turns, number, name) for name, turns in found.items()}
 
     return reader(columns, prompt, answers)
+
+
+def _up_to_answer(turns: Any, number: float, name: str) -> Any:
+    """MT-Bench's votes have whole conversations, and `turn` says which answers were judged."""
+    if not is_messages(turns):
+        return turns
+    messages = read_messages(turns, name)
+    ends = [at + 1 for at, message in enumerate(messages) if message["role"] == "assistant"]
+    if number not in range(1, len(ends) + 1):
+        raise SkipRow(f"{name} has no answer number {number:g}, counted from 1")
+    return messages[: ends[int(number) - 1]]
 
 
 def _find_sides(columns: Columns) -> tuple[Sides, Marks] | None:
@@ -102,7 +119,13 @@ def _verdict(value: Any) -> str:
 
 
 def _by_winner(columns: Columns, sides: Sides, marks: Marks) -> Judge | None:
-    winner = columns.find("winner", _names.WINNER, ["label", "labels"])
+    named = {side.key for side in sides}
+    naming = [
+        column.key
+        for column in columns.free()
+        if columns.mostly(column, lambda value: column_key(str(value)[:80]) in named)
+    ]
+    winner = columns.find("winner", _names.WINNER, ["label", "labels"], naming)
     if winner is None:
         return None
     stated = columns.context.settings.winner_values

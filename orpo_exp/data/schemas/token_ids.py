@@ -5,7 +5,7 @@ from typing import Any
 
 from orpo_exp.data.rows import Cells, TokenSample, shared_length
 from orpo_exp.data.schemas._columns import Column, Columns, Reader
-from orpo_exp.data.schemas._prompts import require_sft
+from orpo_exp.data.schemas._prompts import find_stopped, require_sft
 from orpo_exp.errors import SkipRow
 
 
@@ -48,6 +48,8 @@ def recognise(columns: Columns) -> Reader | None:
     labels = columns.find("chosen_labels")
     whole = labels is not None or prompt is None or chosen.key.endswith("inputids")
 
+    stopped = find_stopped(columns)
+
     def sequence(column: Column, cells: Cells) -> list[int]:
         ids = _ids(column, cells)
         mask = columns.by_key.get(column.key.removesuffix("inputids") + "attentionmask")
@@ -67,6 +69,8 @@ def recognise(columns: Columns) -> Reader | None:
                 start = start[: next((i for i, mark in enumerate(marks) if mark >= 0), 0)]
         if whole and all(answer[: len(start)] == start for answer in answers):
             answers = [answer[len(start) :] for answer in answers]
-        return TokenSample(start, answers[0], answers[1] if len(answers) > 1 else None)
+        return TokenSample(
+            start, answers[0], answers[1] if len(answers) > 1 else None, stopped(cells)
+        )
 
     return read

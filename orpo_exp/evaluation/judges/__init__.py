@@ -17,7 +17,12 @@ _AT_ONCE = 256  # Scores that process 0 sends the others in one message.
 
 class Case(NamedTuple):
     messages: list[Message]  # The prompt.
-    answers: Sequence[str]
+    answers: Sequence[str]  # Final answers, without the reasoning before them.
+
+
+class Ranking(NamedTuple):
+    merits: list[Score]  # Numbers that order one case's answers among themselves.
+    is_contradicted: bool = False  # The judge's verdict followed the order of two answers.
 
 
 class Judge(ABC):
@@ -32,9 +37,8 @@ class Judge(ABC):
         each = iter(list(with_progress(found, count)))
         return [list(islice(each, len(case.answers))) for case in cases]
 
-    def merits(self, cases: Sequence[Case]) -> list[list[Score]]:
-        """Numbers that order each case's answers among themselves."""
-        return self.rewards(cases)
+    def rankings(self, cases: Sequence[Case]) -> list[Ranking]:
+        return [Ranking(own) for own in self.rewards(cases)]
 
 
 def outcome(merit: Score, other: Score) -> Score:

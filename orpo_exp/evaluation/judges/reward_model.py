@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from orpo_exp.config.settings import Config
+from orpo_exp.data.markers import Markers
 from orpo_exp.data.template import Template, model_template
 from orpo_exp.data.turns import turn
 from orpo_exp.errors import OrpoError, SkipRow
@@ -40,6 +41,8 @@ class RewardModel(Judge):
             raise OrpoError(str(error).replace("model.path", "judge.path")) from error
         template = model_template(self.tokenizer)
         self.template = Template(self.tokenizer, template, {}) if template else None
+        rendered = self.template.plain_turns if self.template else ""
+        self.markers = Markers(self.tokenizer, rendered)
         self.pad_id = folder.text_config.get("pad_token_id")
         self._run = programs.get(_jit_rewards, self.model.architecture, self.model.mesh)
 
@@ -66,12 +69,15 @@ class RewardModel(Judge):
     def _ids(self, case: Case) -> list[int]:
         """Up to the last that is no padding, as in transformers. Empty if it can't be read."""
         messages = [*case.messages, turn("assistant", case.answers[0])]
-        try:
-            plain = "".join(message["content"] or "" for message in messages)
-            text = self.template.render(messages, ask=False) if self.template else plain
-        except SkipRow:
-            return []
-        ids = self.tokenizer(text, add_special_tokens=self.template is None)["input_ids"]
+        if self.template is None:  # TRL's reward trainer ends a plain text with the end token.
+            plain, end = "".join(m["content"] or "" for m in messages), self.tokenizer.eos_token
+            text = self.markers.escape(plain.removesuffix(end or "")) + (end or "")
+        else:
+            try:
+                text = self.template.render(self.markers.escape(messages), ask=False)
+            except SkipRow:
+                return []
+        (ids,) = self.markers.encode([text], add_special_tokens=self.template is None)
         while ids and ids[-1] == self.pad_id:
             ids.pop()
         return ids if len(ids) <= self.model.architecture.spec.max_positions else []

@@ -71,7 +71,7 @@ class Guarded(Tracker):
         try:
             if hasattr(self.tracker, method):
                 getattr(self.tracker, method)(*arguments)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             if not self.has_failed:
                 fault = f"{type(error).__name__} in {method}: {first_line(error)}"
                 warn(f"{self.name} failed ({fault}). metrics.jsonl still has everything.")

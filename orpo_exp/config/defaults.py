@@ -1,0 +1,58 @@
+"""The values of unset keys that follow the loss, LoRA or the task.
+
+docs/running.md gives the source or the measurement behind each figure.
+"""
+
+from typing import Any, NamedTuple
+
+from orpo_exp.config.tasks import TASKS, Task
+
+LORA_RATE_FACTOR = 10
+
+
+class LossDefaults(NamedTuple):
+    lr: float = 1e-5  # With every weight trained.
+    beta: float = 0.1
+    nll_scope: str = "sequence"
+
+
+# A user's own loss has ORPO's.
+_BY_LOSS = {
+    "sft": LossDefaults(lr=2e-5, nll_scope="response"),
+    "dpo": LossDefaults(lr=1e-6),
+    "ipo": LossDefaults(lr=1e-6),
+    "cpo": LossDefaults(lr=1e-6),
+    "simpo": LossDefaults(lr=1e-6, beta=2.0),
+}
+
+
+def with_loss_defaults(flat: dict[str, Any]) -> dict[str, Any]:
+    """`flat` is by dotted keys, and may hold values that validation will refuse."""
+    name = flat.get("loss.name")
+    own = _BY_LOSS.get(str(name), LossDefaults())
+    lr = own.lr
+    if flat.get("model.lora.rank"):
+        lr = float(f"{lr * LORA_RATE_FACTOR:.6g}")  # So that 1e-6 gives 1e-5, to the last bit.
+    defaults = {"optim.lr": lr, "loss.beta": own.beta, "loss.nll_scope": own.nll_scope}
+    filled = _filled(flat, defaults)
+    if filled.get("loss.gamma") is None:
+        filled.pop("loss.gamma", None)
+        if name == "simpo" and isinstance(filled["loss.beta"], int | float):
+            filled["loss.gamma"] = filled["loss.beta"] / 2
+    return filled
+
+
+def with_task_defaults(flat: dict[str, Any]) -> dict[str, Any]:
+    task = TASKS.get(str(flat.get("task")), Task())
+    lengths = {
+        "generate.max_tokens": 256 if task.answers_prompts else 64,
+        "generate.samples": 4 if task.makes_pairs else 1,
+    }
+    filled = _filled(flat, lengths)
+    can_sample = task.makes_pairs or flat.get("task") == "generate"
+    is_sampled = can_sample and filled["generate.samples"] != 1
+    return _filled(filled, {"generate.temperature": 1.0 if is_sampled else 0.0})
+
+
+def _filled(flat: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    return flat | {key: value for key, value in defaults.items() if flat.get(key) is None}

@@ -1,0 +1,99 @@
+"""Reads format 1 as if it were format 2. No other module knows what earlier releases wrote.
+
+Two releases wrote format 1. The first has no `.written.json`, lacks some keys, and records only
+the swept values of a sweep's trials.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from orpo_exp import registry
+from orpo_exp.config.keys import follows
+from orpo_exp.config.settings import Config, flatten
+from orpo_exp.storage.identity import code_key
+from orpo_exp.storage.paths import digest_files
+from orpo_exp.storage.summary import FORMAT_VERSION, Summary
+
+Settings = dict[str, Any]  # By dotted keys.
+
+# What a key was in a run that is older than the key. The keys that say how data is read aren't
+# here, because the fingerprint of the tokens shows their effect.
+_BEFORE_THE_KEY: Settings = {
+    **dict.fromkeys(("optim.b1", "optim.b2", "optim.eps", "data.max_rows", "loss.reference")),
+    "optim.name": "adamw",
+    "model.add_tokens": False,
+    "data.weights": [],
+    "data.test_fraction": 0.0,
+}
+_DEFAULTS = {"optim.lr": 1e-5, "loss.beta": 0.1, "loss.gamma": 0.5, "model.add_tokens": False}
+_CARD = re.compile(
+    r"---\n[^#]*?\n---\n\n# A model tuned with orpo-exp\n\n`.*\n\nLoad this folder.*apply\.\n"
+    r"(\n## Stage \d+: \S+\n\n(\|.*\|\n)+)+"
+)
+
+
+def summary(found: dict[str, Any], round_settings: Callable[[], Settings]) -> dict[str, Any]:
+    """`round_settings` gives the config of the first round, in a folder of `task=iterate`."""
+    if found.get("format_version", FORMAT_VERSION) == FORMAT_VERSION or not found.get("identity"):
+        return found
+    found, identity = dict(found), dict(found["identity"])
+    if found["task"] == "train":
+        identity = _BEFORE_THE_KEY | identity
+        if identity["data.eval_fraction"] is None:  # It was blanked beside data.eval_path.
+            del identity["data.eval_fraction"]
+        found["defaults"] = {key: x for key, x in _DEFAULTS.items() if identity.get(key) == x}
+        has_overlap = found["split"].get("prompts_in_both", 0) > 0
+        found["split"] = found["split"] | {"eval_was_trained_on": has_overlap}
+    else:
+        identity = {k: x for k, x in identity.items() if not (k == "model.dtype" and x is None)}
+    if found["task"] == "iterate":
+        first = round_settings()
+        identity |= {key: first[key] for key in ("data.shuffle",) if key in first}
+        found.setdefault("judge_name", identity.get("judge.name"))
+        identity.pop("judge.path", None)  # It was the path, and is now the weights' fingerprint.
+        pairings = [own["pairing"] for own in found.get("rounds", [])]
+        latest = found.pop("pairing", {})
+        found["pairings"] = pairings + ([latest] if latest.get("round", 0) > len(pairings) else [])
+    return found | {"identity": identity}
+
+
+def sweep_record(found: dict[str, Any], settings_of: Callable[[str], Settings]) -> dict[str, Any]:
+    """`settings_of` gives the config of the trial of that name, or nothing if it never began."""
+    if found["format_version"] == FORMAT_VERSION:
+        return found
+    trials, begun = [], [own for t in found["trials"] if (own := settings_of(t["name"]))]
+    for trial in found["trials"]:
+        settings = trial.get("settings") or settings_of(trial["name"])
+        settings = settings and _BEFORE_THE_KEY | settings
+        if settings and settings["data.max_length"] is None:
+            same_model = (own for own in begun if own["model.path"] == settings["model.path"])
+            settings["data.max_length"] = next(same_model, {}).get("data.max_length")
+        point = trial.get("point", trial["swept"])
+        swept = {key.lstrip("+") for key in point}
+        # Nothing says which keys were typed. Those whose default can't have changed count as such.
+        unset = {k: x for k, x in settings.items() if follows(k) is not None and k not in swept}
+        typed = sorted(settings.keys() - unset.keys())
+        trials.append(
+            trial | {"point": point, "settings": settings, "typed": typed, "defaults": unset}
+        )
+    return found | {"format_version": FORMAT_VERSION, "trials": trials}
+
+
+def edited_files(found: Summary, config: Config) -> Iterator[str]:
+    """Format 1 has the fingerprints of whole files, which can't tell code from a comment."""
+    flat = flatten(config.as_dict())
+    for key, fingerprint in (found.model_extra or {}).get("code", {}).items():
+        file = registry.source_file(registry.resolve(key, flat[key]))
+        if (
+            code_key(key) not in found.identity
+            and file
+            and digest_files([Path(file)]) != fingerprint
+        ):
+            yield key
+
+
+def is_unedited_card(file: Path) -> bool:
+    """For a folder with no record of what we wrote."""
+    return bool(_CARD.fullmatch(file.read_bytes().decode(errors="replace")))
