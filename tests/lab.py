@@ -104,3 +104,26 @@ def likes_all(prompt, answer):
 
 def wordy(prompt, answer):
     return "good"
+
+
+def likes_sea(prompt, answer):
+    return "sea" in answer
+
+
+def exits(prompt, answer):
+    raise SystemExit(0)
+
+
+FAILING = set()  # A test adds to it to make the judge below fail.
+
+
+def unreliable(prompt, answer):
+    if FAILING:
+        raise ConnectionError("no route")
+    return len(answer)
+
+
+class BreaksTheJudge:
+    def on_step(self, step, metrics):
+        if step == 3:
+            FAILING.add(step)

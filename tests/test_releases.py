@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,10 +13,12 @@ import orpo_exp
 from orpo_exp.cli.compose import compose_config, preview, to_config, with_tuning
 from orpo_exp.cli.overrides import spell
 from orpo_exp.config.settings import flatten
+from tests.fixtures import make_later
 from tests.fixtures.make import COMMON, JOBS, LONGER_STEPS
 from tests.helpers import (
     assert_same_metrics,
     command,
+    metrics,
     read_jsonl,
     run,
     run_words,
@@ -28,6 +31,25 @@ FORMAT_1 = Path(__file__).parent / "fixtures" / "format_1"
 EXPECTED = json.loads((FORMAT_1 / "expected.json").read_text())
 SURFACE = json.loads((FORMAT_1 / "surface.json").read_text())
 
+LATER = FORMAT_1.with_name("format_1_later")
+LATER_EXPECTED = json.loads((LATER / "expected.json").read_text())
+# As CHANGELOG.md lists them.
+CHANGED_DEFAULTS = {
+    **{f"loss={name}": {"optim.lr": 1e-6, "loss.beta": 0.1} for name in ("dpo", "ipo", "cpo")},
+    "loss=simpo": {"optim.lr": 1e-6, "loss.beta": 2, "loss.gamma": 1},
+    "loss=sft": {"optim.lr": 2e-5, "loss.beta": 0.1},
+    **{f"recipe={name}": {"loss.nll_scope": "response"} for name in ("gpt2_texts", "mistral_sft")},
+}
+
+
+@pytest.fixture
+def later(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(LATER, tmp_path / "stored"))
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.delitem(sys.modules, "judges", raising=False)
+    make_later.add_inputs(Path.cwd())
+    return Path()
+
 
 @pytest.fixture
 def stored(tmp_path, monkeypatch):
@@ -37,6 +59,13 @@ def stored(tmp_path, monkeypatch):
 
 def longer(name):
     return f"{JOBS[name]} {COMMON} run_dir={name} train.steps={LONGER_STEPS}".split()
+
+
+def without_first_ending(run_dir):
+    """A run that was always four steps long has no evaluation after the second."""
+    return [
+        x for x in read_jsonl(run_dir / "metrics.jsonl") if (x["step"], x["split"]) != (2, "eval")
+    ]
 
 
 def released_metrics(run_dir):
@@ -102,20 +131,49 @@ def test_every_released_key_and_name_works():
 
 @pytest.mark.parametrize("words", SURFACE["configs"])
 def test_every_released_preset_gives_the_same_settings(words):
-    composed = preview(with_tuning([*words.split(), "run_dir=r"], preview))
-    config = to_config(composed, composed.hydra)
+    config = to_config(preview(with_tuning([*words.split(), "run_dir=r"], preview)))
     found = json.loads(json.dumps(flatten(config.as_dict())))
     # Shares of answers need more of them, and longer ones. No weight depends on either.
     raised = {"train.samples": 8, "generate.max_tokens": 64}
     expected = SURFACE["defaults"] | raised | SURFACE["configs"][words]
+    expected |= CHANGED_DEFAULTS.get(words.partition(" ")[0], {})
     if config.mesh.is_auto:  # It was always this, and now suits the job. No result depends on it.
         found |= {"mesh.data": 1, "mesh.fsdp": -1, "mesh.tensor": 1}
     assert {key: found.get(key) for key in expected} == expected
 
 
-def test_a_run_whose_tokens_were_wrong_says_why_it_cant_go_on(stored):
-    found = summary(stored / "full")
-    found["identity"]["tokens"] = "as an earlier release made them"
-    (stored / "full" / "summary.json").write_text(json.dumps(found))
+@pytest.mark.parametrize("name", ["simpo", "lora_dpo"])
+def test_a_run_keeps_the_defaults_that_it_began_with(name, later, capsys):
+    run_words(make_later.words(name, longer=True))
+    assert "Resuming after step 2" in capsys.readouterr().out
+    assert_same_metrics(without_first_ending(later / name), LATER_EXPECTED[name])
+    assert summary(later / name)["format_version"] == 2
+
+
+def test_so_do_a_sweeps_trials_whether_they_had_begun_or_not(later):
+    assert command(*make_later.words("sweep", longer=True)).count("Resuming after step 2") == 1
+    assert len(json.loads((later / "sweep" / "sweep.json").read_text())["trials"]) == 2
+    for trial in ("sweep/trial_0", "sweep/trial_1"):
+        assert_same_metrics(without_first_ending(later / trial), LATER_EXPECTED[trial])
+
+
+def test_rounds_go_on_with_the_rate_that_they_began_with(later):
+    run_words(make_later.words("rounds", longer=True))
+    assert [own["pairing"]["round"] for own in summary(later / "rounds")["rounds"]] == [1, 2]
+    assert metrics(later / "rounds" / "round_2")[0]["learning_rate"] == pytest.approx(1e-5)
+
+
+def test_a_run_whose_tokens_were_wrong_says_so_and_still_exports_and_reports(later):
     with pytest.raises(orpo_exp.OrpoError, match=r"release that began it.*task=export"):
-        run_words(longer("full"))
+        run_words(make_later.words("cut", longer=True))
+    shutil.rmtree(later / "cut" / "export")
+    for task in ("export", "report"):
+        run(later / "cut", "model", "gone", f"task={task}")
+    assert weights(later / "cut").keys() == weights(LATER / "cut").keys()
+    assert "Held-out accuracy" in (later / "cut" / "report.html").read_text()
+
+
+def test_an_old_export_is_compared_on_the_prompts_that_it_never_met(later):
+    words = "task=compare generate.max_tokens=2 compare.baseline=model judge.name=judges.likes_e"
+    found = summary(run(later / "compared", "simpo/export", "pairs.jsonl", words))
+    assert found["seen_prompts"] == summary(LATER / "simpo")["split"]["train"] < found["prompts"]

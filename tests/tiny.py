@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -216,4 +217,25 @@ def write_classifier(folder, name, outputs=1):
     write_model(folder, name, shapes, template)
     own = {"id2label": {str(n): "reward" for n in range(outputs)}, "pad_token_id": END}
     (folder / "config.json").write_text(json.dumps(CONFIGS[name] | own))
+    return folder
+
+
+def write_scripted(folder, chains, tokens=(), special=False, template=CHATML):
+    """A Llama whose next token depends on the last alone. Each chain follows a line break, and
+    where chains part, each way is as likely. `tokens` are added to the tokenizer first."""
+    from tokenizers import Tokenizer
+
+    shapes = golden("models")["mistral"]["shapes"]
+    write_model(folder, "mistral", template=template)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    (tokenizer.add_special_tokens if special else tokenizer.add_tokens)(list(tokens))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    weights = {name: np.full(shape, "norm" in name, np.float32) for name, shape in shapes.items()}
+    embedding, head, places = weights["model.embed_tokens.weight"], weights["lm_head.weight"], {}
+    embedding[:, 0] = 1
+    for chain in chains:
+        for last, then in pairwise(tokenizer.encode("\n" + chain, add_special_tokens=False).ids):
+            place = places.setdefault(last, len(places) + 1)
+            embedding[last], head[then, place] = np.eye(32)[place], 6
+    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     return folder

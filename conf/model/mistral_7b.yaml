@@ -4,6 +4,8 @@ model:
   path: mistralai/Mistral-7B-v0.1
 data:
   max_length: 2048
+loss:
+  beta: ${for_orpo:0.1}
 optim:
   lr: ${for_full_orpo:5e-6}
   schedule: inverse_sqrt

@@ -113,17 +113,17 @@ def compose_config(overrides: Sequence[str]) -> Config:
     if launcher != "basic" or getattr(composed.hydra.mode, "name", None) == "MULTIRUN":
         raise OrpoError(f"Hydra's launchers and its MULTIRUN mode are for sweeps. {remedy}")
     with readable_errors():
-        return to_config(composed, composed.hydra)
+        return to_config(composed)
 
 
-def to_config(composed: DictConfig, hydra: Any) -> Config:
-    """`hydra` is Hydra's own part of the config, which has the command's overrides."""
+def to_config(composed: DictConfig, hydra: Any = None) -> Config:
+    """`hydra` is Hydra's own part of the config, where a running job has had that taken out."""
     ours = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
     OmegaConf.copy_cache(composed, ours)
     tree: Any = OmegaConf.to_container(ours, resolve=True, throw_on_missing=True)
     if isinstance(name := tree.get("experiment"), str):  # Hydra found no such group of presets.
         raise missing_preset("experiment", name)
-    config = parse_config(tree, typed_keys(hydra, flatten(tree)))
+    config = parse_config(tree, typed_keys(hydra or composed.hydra, flatten(tree)))
     _check_names(config)
     return config
 

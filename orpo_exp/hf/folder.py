@@ -36,7 +36,7 @@ from orpo_exp.storage.summary import StartingModel, TemplateTokens
 
 CONFIG_FILE, GENERATION_FILE = "config.json", "generation_config.json"
 LINEAGE_FILE = "lineage.json"
-_HUB_BLOB = re.compile(r"/blobs/([0-9a-f]{2}/)?[0-9a-f]{32,}$")  # Xet adds the inner folder.
+_HUB_BLOB = re.compile(r"/blobs/([0-9a-f]{2}/)?[^/]+$")  # Xet adds the inner folder.
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model", "*.model.v*"]
 
 
@@ -147,7 +147,8 @@ class ModelFolder:
         if not all(_HUB_BLOB.search(file.resolve().as_posix()) for file in files):
             return digest_files(files)
         # The hub names each file by its hash, so a host reads the same weights through only once.
-        known = cache_folder() / "fingerprints" / digest_values(f.resolve().name for f in files)
+        blobs = [(file.resolve().name, file.stat().st_size, file.stat().st_mtime) for file in files]
+        known = cache_folder() / "fingerprints" / digest_values(blobs)
         with suppress(OSError, ValueError):
             return read_json(known)
         fingerprint = digest_files(files)

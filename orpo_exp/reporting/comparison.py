@@ -61,9 +61,9 @@ def verdict(figures: Figures) -> str:
             return "There is no win rate, because most prompts got no verdict."
         return "No judge gave a verdict, so there is no win rate."
     rate, low, high, controlled = (figures[name] for name in _RATES[:4])
-    interval = [figures.get(name) for name in _RATES[4:]]
+    interval = [figures[name] for name in _RATES[4:] if name in figures]
     rates = f"{rate:.1%} ({low:.1%} to {high:.1%}), and {controlled:.1%} at equal length"
-    if None not in interval:
+    if interval:
         rates += " ({:.1%} to {:.1%})".format(*interval)
     if figures.get("seen_prompts") == figures["prompts"]:
         return (

@@ -83,7 +83,7 @@ def win_rate(outcomes: np.ndarray) -> Estimate:
     def lowest(wins: int, losses: int) -> float:
         if losses == count:
             return 0.0
-        lead = brentq(excess, -1, min((wins - losses) / count, 1 - 1e-9), args=(wins, losses))
+        lead = brentq(excess, -1, (wins - losses) / count - 1e-9, args=(wins, losses))
         is_clear = is_gain(np.repeat([1.0, -1.0], [wins, losses]))
         return (1 + (lead if is_clear else min(lead, 0))) / 2
 

@@ -63,7 +63,7 @@ def test_a_saved_config_is_a_file_by_any_spelling_and_can_be_swept(model, pairs,
     saved = yaml.safe_load((first / "config.yaml").read_text())
     for flag in ("--config-dir", "--config-path"):
         assert shown(flag, "first", "--config-name", "config", cwd=tmp_path) == saved
-    command("-m", first / "config.yaml", "loss.gamma=0.5,2", f"run_dir={tmp_path / 'sweep'}")
+    command("-m", first / "config.yaml", "loss.gamma=1.0,2", f"run_dir={tmp_path / 'sweep'}")
     same, other = (metrics(tmp_path / "sweep" / f"trial_{n}")[-1]["loss"] for n in (0, 1))
     assert same == metrics(first)[-1]["loss"] < other
 

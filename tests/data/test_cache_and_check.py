@@ -67,9 +67,15 @@ def test_the_check_counts_duplicates_lengths_and_shared_prompts(inspect, tmp_pat
     assert found["data"]["duplicates"] == 1
     assert found["data"]["chosen_longer"] == 0.75
     assert found["data"]["lengths"]["chosen"] == {"median": 4, "p95": 6, "max": 6}
-    assert found["split"] == {"train": 4, "eval": 2, "prompts_in_both": 1}
+    assert found["split"] == {
+        "train": 4,
+        "eval": 1,
+        "prompts_in_both": 1,
+        "left_out": 1,
+        "eval_was_trained_on": False,
+    }
     output = capsys.readouterr().out
-    assert "both training and evaluation" in output
+    assert "whose prompts are trained on" in output
     assert "[[ sea<|im_end|>]]" in output
 
 

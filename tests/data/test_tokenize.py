@@ -64,10 +64,10 @@ def test_a_shared_opening_belongs_to_the_answers(inspect):
 
 def test_rendered_prompts_and_ended_answers_are_not_wrapped_again(inspect):
     prompts = ("Hi", chatml("Hi"), "<|im_start|>" + chatml("Hi"))
-    endings = ("", "<|im_end|>", "<|im_end|>\n", "<|im_end|><|im_end|>", "<|im_end|>\nmore")
+    endings = ("", "<|im_end|>", "<|im_end|>\n", "<|im_end|><|im_end|>")
     found = inspect([pair(p, "yes" + end, "no" + end) for p in prompts for end in endings])
-    assert found.texts == [chat_pair("Hi", "yes", "no")] * 15
-    assert [note["rows"] for note in found.summary["data"]["notes"].values()] == [3]
+    assert found.texts == [chat_pair("Hi", "yes", "no")] * 12
+    assert not found.summary["data"]["notes"]
 
 
 @pytest.mark.parametrize("adds_start", [False, True])
@@ -140,7 +140,7 @@ def test_cuts_are_counted_and_listed(inspect):
 
 
 def test_max_length_follows_the_model(inspect):
-    assert sum(map(len, inspect([pair(" sea" * 600, "a", "b")]).ids[0][:2])) == 512
+    assert sum(map(len, inspect([pair(" sea" * 600, "a", "b")], RAW).ids[0][:2])) == 512
     with pytest.raises(OrpoError, match=r"data\.max_length=513.*512"):
         inspect([pair("Hi")], "data.max_length=513")
 

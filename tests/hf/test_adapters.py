@@ -171,9 +171,9 @@ def test_an_untrained_end_token_is_noticed_and_then_learns_to_stop(pairs, tmp_pa
     stored["model.embed_tokens.weight"][-9:] = stored["model.embed_tokens.weight"][tiny.END]
     save_file(stored, model / "model.safetensors")
     job = (model, pairs, SETTINGS, "model.lora.rank=2 loss=sft optim.lr=3e-2")
-    run(tmp_path / "warned", *job)
-    assert "never trained on the end token <|im_end|>" in capsys.readouterr().out
-    mended = "model.add_tokens=true train.steps=60 train.eval_every=0 train.samples=3"
+    run(tmp_path / "warned", *job, "model.add_tokens=false")
+    assert "never trained on <|im_end|>" in capsys.readouterr().out
+    mended = "train.steps=60 train.eval_every=0 train.samples=3"
     run_dir = run(tmp_path / "mended", *job, mended)
     assert summary(run_dir)["template_tokens"]["ids"] == [tiny.END]
     assert [line["ended"] for line in read_jsonl(run_dir / "samples.jsonl")] == [False] * 3 + [

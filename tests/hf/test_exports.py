@@ -53,12 +53,13 @@ def test_a_sentencepiece_tokenizer_is_read_and_copied_as_it_is(pairs, tmp_path):
     assert config.keys() - json.loads((export / "config.json").read_text()).keys() == {"auto_map"}
 
     (tmp_path / "t.jinja").write_text(tiny.CHATML)
-    own = f"data.chat_template={tmp_path / 't.jinja'} model.add_tokens=true"
+    own = f"data.chat_template={tmp_path / 't.jinja'}"
     export = run(tmp_path / "added", model, pairs, SETTINGS, own) / "export"
     before, after = map(AutoTokenizer.from_pretrained, (model, export))
     assert after.encode("the red sail") == before.encode("the red sail")
     assert after.convert_tokens_to_ids(["<|im_start|>", "<|im_end|>"]) == [340, 341]
-    assert (after.chat_template, after.eos_token) == (tiny.CHATML, "</s>")
+    assert (after.chat_template, after.eos_token) == (tiny.CHATML, "<|im_end|>")
+    assert json.loads((export / "config.json").read_text())["eos_token_id"] == 341
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -67,6 +68,8 @@ class Hub(BaseHTTPRequestHandler):
         path, status = self.path.partition("?")[0], 200
         if self.headers.get("Authorization") != "Bearer hf_test" and "yaml" not in path:
             status, body = 401, {"error": "Invalid credentials"}
+        elif path.endswith("/auth-check/write") and state.get("read_only"):
+            status, body = 403, {"error": "This token can only read"}
         elif path.endswith("/repos/create"):
             asked = json.loads(sent)
             state.setdefault(
@@ -110,6 +113,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.state = {"files": {"notes.txt": b"", "model-00001-of-00002.safetensors": b""}}
+    server.state["files"] |= {"chat_template.jinja": b"", "special_tokens_map.json": b""}
     threading.Thread(target=server.serve_forever, daemon=True).start()
     monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}")
     for name, value in {
@@ -126,7 +130,8 @@ def hub(monkeypatch):
 def test_the_export_is_uploaded_privately_and_replaces_older_weights(hub, model, pairs, tmp_path):
     export = run(tmp_path, model, pairs, SETTINGS, "export.hub_repo=lab/tuned") / "export"
     assert hub["private"] is True
-    assert hub["files"] == {"notes.txt": b""} | {p.name: p.read_bytes() for p in export.iterdir()}
+    sent = {p.name: p.read_bytes() for p in export.iterdir() if p.name != "trained_prompts.json"}
+    assert hub["files"] == {"notes.txt": b""} | sent
     assert summary(tmp_path)["export"]["url"].endswith("/lab/tuned")
 
 
@@ -139,6 +144,9 @@ def test_a_public_repo_or_a_bad_token_is_refused_before_training(
     )
     with pytest.raises(OrpoError, match=r"export\.hub_private=false"):
         run(*job)
+    hub["read_only"] = True
+    with pytest.raises(OrpoError, match="a token that can write"):
+        run(*job, "export.hub_private=false")
     monkeypatch.setenv("HF_TOKEN", "hf_wrong")
     with pytest.raises(OrpoError, match="hf auth login"):
         run(*job)

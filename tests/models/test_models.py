@@ -14,6 +14,7 @@ from orpo_exp.config.settings import GenerateSettings
 from orpo_exp.errors import OrpoError
 from orpo_exp.hf import writer
 from orpo_exp.hf.folder import find_model
+from orpo_exp.hf.rounding import cast_tuned
 from orpo_exp.hf.tensors import as_in_files, trained_tensors
 from orpo_exp.inference.generate import Generator, Request, generate
 from orpo_exp.training.packed.pack import pack
@@ -134,7 +135,9 @@ def test_sharded_bfloat16_files_load(tmp_path, monkeypatch):
     save(params, folder, tmp_path, "bfloat16")
     shards = sorted(tmp_path.glob("model-*.safetensors"))
     assert len(shards) > 2
-    rounded = jax.tree.map(lambda x: x.astype(ml_dtypes.bfloat16).astype(np.float32), params)
+    rounded = jax.tree.map(
+        lambda x: cast_tuned(np.array(x), ml_dtypes.bfloat16).astype(np.float32), params
+    )
     assert same_params(load(tmp_path)[1], rounded)
 
     shards[1].unlink()

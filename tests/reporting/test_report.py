@@ -39,12 +39,13 @@ def test_intervals_and_the_paired_test_match_scipys(seed):
     random = np.random.RandomState(seed)
     hits, others = random.rand(2, 40) < [[0.8], [0.55]]
     wilson = stats.binomtest(hits.sum(), 40).proportion_ci(method="wilson")
-    assert statistics.share(hits)[1:] == pytest.approx(tuple(wilson))
+    assert statistics.share(hits, range(40))[1:] == pytest.approx(tuple(wilson))
     values = random.normal(size=9)
     student = stats.ttest_1samp(values, 0).confidence_interval()
-    assert statistics.mean(values)[1:] == pytest.approx(tuple(student))
+    assert statistics.mean(values, range(9))[1:] == pytest.approx(tuple(student))
     exact = stats.binomtest((hits & ~others).sum(), (hits != others).sum())
-    assert statistics.differ(hits, others) == (exact.pvalue < 0.05)
+    gains = hits.astype(float) - others
+    assert 2 * min(map(statistics.chance_of_gain, (gains, -gains))) == pytest.approx(exact.pvalue)
 
 
 def test_ranking_goes_by_accuracy_and_then_margin_and_never_by_loss(tmp_path):

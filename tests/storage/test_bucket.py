@@ -75,8 +75,13 @@ def check_a_run(model, pairs, tmp_path):
     assert json.loads(store.read("run/summary.json"))["status"] == "finished"
     assert b'data-figure="train/loss"' in store.read("run/report.html")
     assert {name.split("/")[2] for name in store.objects if "/checkpoints/" in name} == {"12"}
+    assert sum(name.endswith(".wandb") and "offline-run" in name for name in store.objects) == 2
     assert (store.unsupported, store.trigger) == ([], None)
     assert [path.name for path in tmp_path.iterdir()] == ["local"]
+
+    command("task=export", "export.dtype=bfloat16", "run_dir=gs://bucket/run", **redirected)
+    assert b'"bfloat16"' in store.read("run/export/config.json")
+    assert not [name for name in store.objects if ".draft" in name]
 
     scored = arguments("gs://bucket/scores", "gs://bucket/run/export", pairs, "task=eval")
     command("-m", *scored, "loss.beta=1,2", **redirected)

@@ -107,11 +107,11 @@ def test_prompts_come_from_any_schema_and_lost_rows_are_listed(model, tmp_path):
     assert len({line["answer"] for line in lines}) == 1
     skipped = read_jsonl(tmp_path / "run" / "skipped.jsonl")
     assert [line["row"] for line in skipped] == [2, 3] and "longer" in skipped[1]["reason"]
-    with pytest.raises(OrpoError, match=r"data\.columns\.prompt=n"):
+    with pytest.raises(OrpoError, match=r"data\.columns\.prompt=ask"):
         run(
             tmp_path / "no",
             model,
-            write_jsonl(data / "f.jsonl", [{"n": 1, "m": 2}]),
+            write_jsonl(data / "f.jsonl", [{"n": 1, "ask": "Where is the boat?"}]),
             "task=generate",
         )
 
@@ -177,7 +177,7 @@ def test_iterating_learns_what_the_judge_likes_and_resumes(model, tmp_path):
     (text := tmp_path / "text.txt").write_text("the river is calm\na red sail\n")
     job = (model, data, "task=iterate judge.name=tests.lab.likes_e generate.max_tokens=12")
     job += (
-        "data.eval_fraction=0.3 optim.lr=3e-2 train.epochs=5 generate.samples=8",
+        "data.eval_fraction=0.3 optim.lr=3e-2 train.epochs=5 generate.samples=8 loss.nll_scope=response",
         f"data.retain_path={text}",
     )
     whole = run(tmp_path / "whole", *job, "iterate.rounds=2")

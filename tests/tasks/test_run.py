@@ -74,7 +74,7 @@ def test_a_run_learns_and_records_itself(finished):
     assert {"chosen_accuracy", "seconds", "pairs_per_second", "token_fill"} < {
         *metrics(finished)[0]
     }
-    assert (found["format_version"], found["status"]) == (1, "finished")
+    assert (found["format_version"], found["status"]) == (2, "finished")
     assert found["eval"]["pair_accuracy"] == evaluations[-1]["pair_accuracy"]
     samples = read_jsonl(finished / "samples.jsonl")
     assert [line["step"] for line in samples] == [0, 4, 8, 12]
@@ -201,7 +201,7 @@ def test_other_data_or_weights_are_refused(copy, model, pairs, tmp_path):
 def test_live_foreign_and_newer_folders_are_refused(copy, model, pairs, tmp_path):
     with claim(str(copy)), pytest.raises(OrpoError, match="Another job"):
         run(copy, model, pairs, SETTINGS)
-    (copy / "summary.json").write_text(json.dumps(summary(copy) | {"format_version": 2}))
+    (copy / "summary.json").write_text(json.dumps(summary(copy) | {"format_version": 3}))
     with pytest.raises(OrpoError, match="Upgrade"):
         run(copy, model, pairs, SETTINGS)
     (tmp_path / "config.yaml").write_text("mine: true")
@@ -233,6 +233,7 @@ def test_eval_scores_the_export_as_training_did(finished, model, pairs, tmp_path
     (score,) = read_jsonl(
         run(tmp_path / "one", run_dir / "export", alone, "task=eval") / "scores.jsonl"
     )
+    assert score.pop("prompt_id") == scores[17].pop("prompt_id")
     assert score | {"row": 18} == pytest.approx(scores[17], rel=1e-5)
 
 

@@ -281,7 +281,9 @@ def test_a_folder_that_nfs_wont_remove_hides_no_error(tmp_path, monkeypatch):
         raise OrpoError("the real error")
 
 
-def test_a_name_cant_break_the_model_cards_table():
+def test_a_name_cant_break_the_model_cards_table(model):
     exported = Path(__file__).parents[1] / "fixtures/format_1/full/export/lineage.json"
     (stage,) = json.loads(exported.read_text())["stages"]
-    assert "| Data | `a\\|b c`, " in model_card([stage | {"data": "a|b\nc"}], False)
+    assert "| Data | `a\\|b c`, " in model_card(
+        [stage | {"data": "a|b\nc"}], folder.find_model(str(model))
+    )

@@ -50,7 +50,8 @@ def test_steps_match_trl_with_the_compilers_optimisations_on(pairs, tmp_path):
 @pytest.mark.parametrize("loss", ["dpo", "ipo", "simpo", "cpo"])
 def test_other_losses_match_trl(loss, pairs, tmp_path):
     model = tiny.write_model(tmp_path / "model", "llama", adds_start=True)
-    run_dir = run(tmp_path / "run", model, pairs, IN_ORDER, TRL_RUNS["llama"], f"loss={loss}")
+    own = f"loss={loss}" + (" loss.beta=0.1 loss.gamma=0.5" if loss == "simpo" else "")
+    run_dir = run(tmp_path / "run", model, pairs, IN_ORDER, TRL_RUNS["llama"], own)
     for ours, theirs in zip(metrics(run_dir), tiny.golden("trl")[loss], strict=True):
         for key in ("loss", "grad_norm", *(key for key in theirs if key.startswith("rewards/"))):
             assert ours[key] == pytest.approx(theirs[key], rel=1e-4, abs=2e-5), (ours["step"], key)

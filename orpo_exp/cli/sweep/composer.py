@@ -27,8 +27,7 @@ class Composer:
         return with_tuning(self._typed(point), self._load)
 
     def config(self, point: Point) -> Config:
-        composed = self._load(self.overrides(point))
-        return to_config(composed, composed.hydra)
+        return to_config(self._load(self.overrides(point)))
 
     def settings(self, point: Point) -> dict[str, Any]:
         flat = with_loss_defaults(self._flat(self._typed(point)))
