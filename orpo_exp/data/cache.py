@@ -123,7 +123,10 @@ def load_corpus(
     if not len(corpus):
         reasons = [f"row {skip['row']}: {skip['reason']}" for skip in islice(corpus.skipped(), 3)]
         cause = "; ".join(reasons) or "it is empty"
-        raise OrpoError(f"{source.name} has no usable row ({cause}). Mend it, or use another file.")
+        remedy = "Raise data.max_length" if "data.max_length" in cause else "Mend it"
+        raise OrpoError(
+            f"{source.name} has no usable row ({cause}). {remedy}, or use another file."
+        )
     return corpus
 
 

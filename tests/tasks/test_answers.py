@@ -177,7 +177,8 @@ def test_iterating_learns_what_the_judge_likes_and_resumes(model, tmp_path):
     (text := tmp_path / "text.txt").write_text("the river is calm\na red sail\n")
     job = (model, data, "task=iterate judge.name=tests.lab.likes_e generate.max_tokens=12")
     job += (
-        "data.eval_fraction=0.3 optim.lr=3e-2 train.epochs=5 generate.samples=8 loss.nll_scope=response",
+        "data.eval_fraction=0.3 optim.lr=3e-2 train.epochs=5 generate.samples=8",
+        "loss.nll_scope=response",
         f"data.retain_path={text}",
     )
     whole = run(tmp_path / "whole", *job, "iterate.rounds=2")
