@@ -80,7 +80,7 @@ loss:
 
 optim:
   name: adamw                   # adamw, adafactor, lion, or your own module.function
-  lr: null                      # the peak rate; null follows the loss and LoRA
+  lr: null                      # the peak rate; null follows the loss, LoRA and the model's size
   schedule: linear              # constant, linear, cosine or inverse_sqrt
   warmup_steps: 0
   weight_decay: 0.0             # biases and norms never decay

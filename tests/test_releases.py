@@ -35,8 +35,9 @@ LATER = FORMAT_1.with_name("format_1_later")
 LATER_EXPECTED = json.loads((LATER / "expected.json").read_text())
 # As CHANGELOG.md lists them.
 CHANGED_DEFAULTS = {
-    **{f"loss={name}": {"optim.lr": 1e-6, "loss.beta": 0.1} for name in ("dpo", "ipo", "cpo")},
-    "loss=simpo": {"optim.lr": 1e-6, "loss.beta": 2, "loss.gamma": 1},
+    **{f"loss={name}": {"optim.lr": 1e-6, "loss.beta": 0.1} for name in ("ipo", "cpo")},
+    "loss=dpo": {"optim.lr": 5e-6, "loss.beta": 0.1},
+    "loss=simpo": {"optim.lr": 3e-6, "loss.beta": 2, "loss.gamma": 1},
     "loss=sft": {"optim.lr": 2e-5, "loss.beta": 0.1},
     **{f"recipe={name}": {"loss.nll_scope": "response"} for name in ("gpt2_texts", "mistral_sft")},
 }

@@ -8,21 +8,23 @@ from typing import Any, NamedTuple
 from orpo_exp.config.tasks import TASKS, Task
 
 LORA_RATE_FACTOR = 10
+LARGE_MODEL = 1e9  # In parameters.
 
 
 class LossDefaults(NamedTuple):
     lr: float = 1e-5  # With every weight trained.
     beta: float = 0.1
     nll_scope: str = "sequence"
+    large_model_lr: float | None = None  # Where it is lower.
 
 
 # A user's own loss has ORPO's.
 _BY_LOSS = {
     "sft": LossDefaults(lr=2e-5, nll_scope="response"),
-    "dpo": LossDefaults(lr=1e-6),
+    "dpo": LossDefaults(lr=5e-6, large_model_lr=1e-6),
     "ipo": LossDefaults(lr=1e-6),
     "cpo": LossDefaults(lr=1e-6),
-    "simpo": LossDefaults(lr=1e-6, beta=2.0),
+    "simpo": LossDefaults(lr=3e-6, beta=2.0, large_model_lr=1e-6),
 }
 
 
@@ -30,9 +32,7 @@ def with_loss_defaults(flat: dict[str, Any]) -> dict[str, Any]:
     """`flat` is by dotted keys, and may hold values that validation will refuse."""
     name = flat.get("loss.name")
     own = _BY_LOSS.get(str(name), LossDefaults())
-    lr = own.lr
-    if flat.get("model.lora.rank"):
-        lr = float(f"{lr * LORA_RATE_FACTOR:.6g}")  # So that 1e-6 gives 1e-5, to the last bit.
+    lr = _with_lora(own.lr, flat.get("model.lora.rank"))
     defaults = {"optim.lr": lr, "loss.beta": own.beta, "loss.nll_scope": own.nll_scope}
     filled = _filled(flat, defaults)
     if filled.get("loss.gamma") is None:
@@ -40,6 +40,20 @@ def with_loss_defaults(flat: dict[str, Any]) -> dict[str, Any]:
         if name == "simpo" and isinstance(filled["loss.beta"], int | float):
             filled["loss.gamma"] = filled["loss.beta"] / 2
     return filled
+
+
+def rate_for_size(lr: float, loss: str, lora_rank: int, parameters: int) -> float:
+    """Lowers a default rate for a large model. The config alone can't tell a model's size."""
+    own = _BY_LOSS.get(loss, LossDefaults())
+    if parameters < LARGE_MODEL or not own.large_model_lr or lr != _with_lora(own.lr, lora_rank):
+        return lr
+    return _with_lora(own.large_model_lr, lora_rank)
+
+
+def _with_lora(lr: float, rank: Any) -> float:
+    if not rank:
+        return lr
+    return float(f"{lr * LORA_RATE_FACTOR:.6g}")  # So that 1e-6 gives 1e-5, to the last bit.
 
 
 def with_task_defaults(flat: dict[str, Any]) -> dict[str, Any]:

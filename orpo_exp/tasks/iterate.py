@@ -33,12 +33,16 @@ from orpo_exp.tasks.inputs import for_other_data
 from orpo_exp.tasks.job import Job
 from orpo_exp.tasks.pairs import write_pairs
 from orpo_exp.training.checkpoint import Checkpoints
+from orpo_exp.training.setup import with_rate_for_model
 
 
 def run(job: Job, folder: RunFolder) -> None:
     config = job.config
     _check(config, folder)
     start, prompts = start_answering(job)
+    if not folder.summary.identity:
+        config = with_rate_for_model(config, start.model)
+        job = replace(job, config=config)
     trained, held_out = _split(job, start, prompts)
     identity = _identity(config, start, trained, held_out)
     is_mended = _is_judge_mended(folder, judge_identity(config))
@@ -231,7 +235,8 @@ def _training(job: Job, folder: RunFolder, number: int) -> Job:
         judge=JudgeSettings(),
         # The next round starts from this export, so it is never rounded.
         export=replace(config.export, hub_repo=None, dtype="float32"),
-        typed=config.typed and config.typed | {"model.path", "data.path", "export.dtype"},
+        typed=config.typed
+        and config.typed | {"model.path", "data.path", "export.dtype", "optim.lr"},
         tracker=replace(
             config.tracker, name=f"{name} round {number}", group=config.tracker.group or name
         ),

@@ -41,7 +41,12 @@ from orpo_exp.training.layout import Layout, Workload
 from orpo_exp.training.loop import Hook, Loop
 from orpo_exp.training.memory import advising
 from orpo_exp.training.resume import check_resumable, resumed_state
-from orpo_exp.training.setup import check_loss, make_layout, with_device_defaults
+from orpo_exp.training.setup import (
+    check_loss,
+    make_layout,
+    with_device_defaults,
+    with_rate_for_model,
+)
 from orpo_exp.training.state import initial_weights
 from orpo_exp.training.stepper import Stepper, runs_ahead
 
@@ -51,12 +56,11 @@ def run(job: Job, folder: RunFolder) -> None:
     check_loss(job.config)
     inputs = _fitted_inputs(job, folder, mesh)
     inputs = replace(inputs, config=with_device_defaults(inputs.config))
+    is_new = not folder.summary.is_training_run
+    if is_new:
+        inputs = replace(inputs, config=with_rate_for_model(inputs.config, inputs.model))
     inputs.require_same_on_hosts()
-    config, programs, is_new = (
-        inputs.config,
-        job.shared.programs,
-        not folder.summary.is_training_run,
-    )
+    config, programs = inputs.config, job.shared.programs
     stream = Stream(
         inputs.train,
         config.train.batch_size,

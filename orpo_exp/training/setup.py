@@ -8,6 +8,7 @@ import jax
 from jax.sharding import Mesh
 
 from orpo_exp import registry
+from orpo_exp.config.defaults import rate_for_size
 from orpo_exp.config.settings import Config, LoraSettings
 from orpo_exp.console import notice
 from orpo_exp.errors import OrpoError
@@ -122,6 +123,15 @@ def with_device_defaults(config: Config) -> Config:
         alpha, frozen_dtype = lora.alpha or 2.0 * lora.rank, lora.frozen_dtype or dtype
         lora = replace(lora, alpha=alpha, frozen_dtype=frozen_dtype)
     return replace(config, model=replace(model, dtype=dtype, lora=lora))
+
+
+def with_rate_for_model(config: Config, model: ModelFolder) -> Config:
+    """For a run that begins now. One that resumes has the rate that its folder records."""
+    if config.is_typed("optim.lr"):
+        return config
+    size, rank = memory.count_parameters(Architecture(model.spec)), config.model.lora.rank
+    lr = rate_for_size(config.optim.lr, config.loss.name, rank, size)
+    return replace(config, optim=replace(config.optim, lr=lr))
 
 
 def use_compile_cache(config: Config) -> None:

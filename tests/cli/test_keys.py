@@ -9,6 +9,8 @@ from orpo_exp.config.inheritance import inherit
 from orpo_exp.config.marks import Mark, Result
 from orpo_exp.config.settings import flatten
 from orpo_exp.storage.paths import conf_folder
+from orpo_exp.tasks.shape import model_shape
+from orpo_exp.training.setup import with_rate_for_model
 from tests.helpers import command, run
 
 NEEDS = {
@@ -57,14 +59,17 @@ def test_a_path_needs_no_quotes_and_may_name_any_key(key):
         ("data.path=d", 1e-5, 0.1, None),
         ("data.path=d model.lora.rank=4", 1e-4, 0.1, None),
         ("loss=sft", 2e-5, 0.1, None),
+        ("loss=dpo", 5e-6, 0.1, None),
         ("loss=dpo model=mistral_7b", 1e-6, 0.1, None),
-        ("loss=simpo", 1e-6, 2, 1),
+        ("loss=dpo model=mistral_7b optim.lr=5e-6", 5e-6, 0.1, None),
+        ("loss=simpo", 3e-6, 2, 1),
         ("loss=simpo model=mistral_7b model.lora.rank=4 loss.beta=10", 1e-5, 10, 5),
         ("loss=simpo optim.lr=3e-7 loss.gamma=0", 3e-7, 2, 0),
     ],
 )
-def test_unset_keys_follow_the_loss_and_lora(words, lr, beta, gamma):
-    found = settings(*words.split())
+def test_unset_keys_follow_the_loss_lora_and_the_models_size(words, lr, beta, gamma):
+    config = compose_config(words.split())
+    found = flatten(with_rate_for_model(config, model_shape(config)).as_dict())
     assert (found["optim.lr"], found["loss.beta"], found.get("loss.gamma")) == (lr, beta, gamma)
 
 
