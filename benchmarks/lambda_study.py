@@ -12,6 +12,7 @@ from orpo_exp.reporting import charts, statistics
 from orpo_exp.reporting.runs import Run, logps, sweep_runs
 from orpo_exp.storage.paths import as_path
 from orpo_exp.storage.run_folder import scores_file
+from orpo_exp.storage.score_lines import log_odds
 
 TITLES = ("Chosen log-probability", "Rejected log-probability", "Log-odds margin")
 STYLE = {"font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
@@ -25,7 +26,7 @@ def name_of(run: Run) -> str:
 def measures(run: Run, step: int) -> np.ndarray:
     """[3, pairs], in the order of TITLES."""
     found = logps(run.pairs(scores_file(step)))
-    return np.stack([*found.T, statistics.margins(found)])
+    return np.stack([*found.T, log_odds(found)])
 
 
 def draw(runs: list[Run], file: str) -> None:

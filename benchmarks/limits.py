@@ -8,13 +8,12 @@ import sys
 from contextlib import redirect_stdout
 
 from orpo_exp.config.validation import parse_config
+from orpo_exp.jobs.inputs import load_inputs
+from orpo_exp.jobs.job import Job
 from orpo_exp.parallel.mesh import make_mesh
 from orpo_exp.parallel.programs import Programs
 from orpo_exp.storage.paths import as_path
 from orpo_exp.storage.run_folder import RunFolder
-from orpo_exp.tasks.inputs import load_inputs
-from orpo_exp.tasks.job import Job
-from orpo_exp.training.layout import Workload
 from orpo_exp.training.setup import make_layout
 from orpo_exp.training.throughput import matmul_rate, useful_flops
 
@@ -22,12 +21,11 @@ from orpo_exp.training.throughput import matmul_rate, useful_flops
 def main(run_dir: str) -> dict[str, object]:
     config = parse_config(RunFolder(as_path(run_dir)).read_config())
     inputs, size = load_inputs(Job(config)), config.train.batch_size
-    lengths = inputs.train.index["lengths"]
     layout = make_layout(
-        config, inputs.model, make_mesh(), Workload(lengths, lengths, size), Programs()
+        config, inputs.model, make_mesh(), inputs.workload(inputs.train, []), Programs()
     )
-    steps = [lengths[start : start + size] for start in range(0, len(lengths), size)]
-    flops = [useful_flops(layout, step) for step in steps]
+    examples = inputs.train.examples()
+    flops = [useful_flops(layout, examples[at : at + size]) for at in range(0, len(examples), size)]
     return {"matmul_rate": matmul_rate(layout.architecture.dtype), "flops": flops}
 
 

@@ -12,12 +12,13 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import datasets
 import peft
 import torch
 import transformers
-from trl import DPOConfig, DPOTrainer
+from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer, SFTConfig, SFTTrainer
 from trl.experimental.cpo import CPOConfig, CPOTrainer
 from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
@@ -43,6 +44,8 @@ TRAINERS = {
     "ipo": (DPOTrainer, DPOConfig, {"loss_type": "ipo"}),
     "simpo": (CPOTrainer, CPOConfig, {"loss_type": "simpo", "cpo_alpha": 0.0, "simpo_gamma": 0.5}),
     "cpo": (CPOTrainer, CPOConfig, {}),
+    "kto": (KTOTrainer, KTOConfig, {}),
+    "sft": (SFTTrainer, SFTConfig, {"assistant_only_loss": True}),
 }
 
 
@@ -77,7 +80,7 @@ def token_logprobs(model: Any, prompt: Any, answer: Any) -> torch.Tensor:
 
 
 def train(
-    model: str, pairs: list[dict[str, str]], loss: str = "orpo", lora: Any = None, **settings: Any
+    model: str, pairs: list[dict[str, Any]], loss: str = "orpo", lora: Any = None, **settings: Any
 ) -> list[dict[str, float]]:
     """Each step's metrics. `settings` are those of the trainer's config, and `lora` of PEFT's."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
@@ -89,15 +92,20 @@ def train(
         settings = {"max_completion_length": 1024} | settings
     network = loader(model).from_pretrained(model, config=config, dtype=torch.float32)
     watch, (kind, configure, own) = Stopwatch(), TRAINERS[loss]
-    with tempfile.TemporaryDirectory() as folder:
+    settings = SETTINGS | own | settings
+    if kind is SFTTrainer:
+        del settings["beta"]
+    # KTO's trainer shuffles its rows once, whatever the sampler.
+    in_order = patch.object(datasets.Dataset, "shuffle", lambda rows, **_: rows)
+    with tempfile.TemporaryDirectory() as folder, in_order:
         trainer = kind(
             network,
-            args=configure(folder, **SETTINGS | own | settings),
+            args=configure(folder, **settings),
             train_dataset=datasets.Dataset.from_list(pairs),
             processing_class=tokenizer,
             callbacks=[watch],
             peft_config=lora and peft.LoraConfig(task_type="CAUSAL_LM", **lora),
-            **{"ref_model": copy.deepcopy(network)} if kind is DPOTrainer else {},
+            **{"ref_model": copy.deepcopy(network)} if kind in (DPOTrainer, KTOTrainer) else {},
         )
         trainer.train()
     steps = [line for line in trainer.state.log_history if "loss" in line]

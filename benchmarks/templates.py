@@ -10,6 +10,7 @@ import argparse
 import re
 import sys
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest.mock import Mock
@@ -90,8 +91,8 @@ def inference_prompt(tokenizer: Any, prompt: list[Any], tools: Any) -> str | Non
 
 
 def verdict(tokenizer: Any, encoder: Encoder, prompt: list[Any], answer: Any, tools: Any) -> str:
-    sample = make_sample(prompt, {"chosen": [answer], "rejected": "No."})._replace(tools=tools)
-    (result,), expected = encoder.encode([sample]), inference_prompt(tokenizer, prompt, tools)
+    sample = replace(make_sample(prompt, {"chosen": [answer], "rejected": "No."}), tools=tools)
+    (result,), expected = encoder.tokenise([sample]), inference_prompt(tokenizer, prompt, tools)
     if isinstance(result, SkipRow):
         if expected is not None:
             # Tags after a prompt that has closed its reasoning would be text, and no reasoning.
@@ -110,7 +111,7 @@ def verdict(tokenizer: Any, encoder: Encoder, prompt: list[Any], answer: Any, to
                 ):
                     return f"WRONG: skipped for no reason ({result})"
         return f"skipped: {result}"
-    asked, trained, _ = (ids.tolist() for ids in result.examples[0])
+    asked, trained = result.prompt, result.answers[0]
     if not all(
         piece in tokenizer.decode(trained) for piece in texts(answer)
     ) or "Question" in tokenizer.decode(trained):

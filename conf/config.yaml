@@ -33,7 +33,7 @@ model:
 
 data:
   path: builtin:demo            # a file, folder, glob or hub dataset, or several as [a,b]
-  weights: []                   # their shares of the pairs drawn; without, each row counts once
+  weights: []                   # their shares of the examples drawn; without, each row counts once
   max_rows: null                # use only the first so many rows of each
   eval_path: null               # held-out data, in the same forms
   eval_fraction: 0.05           # the share of prompts held out without eval_path
@@ -62,6 +62,10 @@ data:
     rank: null                  # or one in which lower is
     tools: null                 # tools' definitions
     verdict: null               # whether a lone answer is good; none says that no column is
+    weight: null                # of a row: 2 counts as the row twice
+    margin: null                # what the chosen answer must win by, inside the sigmoid
+    category: null              # evaluations give figures for each
+  pairs: best_worst             # of ranked or scored answers: best_worst, best_rest or all
   winner_values: []             # [the winner column's value for a, for b], or [negative,positive]
   good_values: []               # the verdicts that mean good, such as [4,5]; any other is bad
   good_from: null               # or the lowest number that does
@@ -75,8 +79,11 @@ data:
 loss:
   name: orpo                    # set by the preset, or your own module.function
   beta: null                    # the preference's weight, ORPO's lambda; null follows the loss
-  nll_scope: null               # sequence (prompt and answer) or response; null follows the loss
+  nll_scope: null               # sequence (prompt and answer), assistant (its every turn) or
+                                # response (the last); null follows the loss
   reference: null               # the reference model of DPO and its kin; null is the start
+  label_smoothing: null         # the share of preferences taken to be wrong; null is 0
+  nll_weight: null              # of the chosen answers' NLL; null is 1 for orpo and cpo, else 0
 
 optim:
   name: adamw                   # adamw, adafactor, lion, or your own module.function
@@ -92,7 +99,7 @@ optim:
 train:
   steps: null                   # wins over epochs when it is set
   epochs: 1
-  batch_size: 8                 # pairs in one optimiser step
+  batch_size: 8                 # examples in one optimiser step
   microbatch_tokens: null       # slots on a device at once; null is 1024 on a CPU, else up to 4096
   layout: packed                # packed or padded; like microbatches, it changes no result
   remat: auto                   # what the backward pass recomputes: none, light, full or auto

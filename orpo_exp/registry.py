@@ -28,7 +28,7 @@ ENTRY_POINTS = "orpo_exp.plugins"
 BUILT_IN: dict[str, dict[str, str]] = {
     "loss.name": {
         name: f"orpo_exp.losses.{name}.loss"
-        for name in ("orpo", "sft", "dpo", "ipo", "simpo", "cpo")
+        for name in ("orpo", "sft", "dpo", "ipo", "simpo", "cpo", "kto", "dpo_norm", "apo")
     },
     "optim.name": {
         "adamw": "orpo_exp.training.optimizers.adamw",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -16,19 +15,7 @@ Metrics: TypeAlias = "dict[str, jax.Array]"
 Params: TypeAlias = dict[str, Any]
 Weights: TypeAlias = tuple[Params, Params]  # The trained ones, and with LoRA the frozen ones.
 
-# Each pair of a packed row has three sums. A token's slot is `pair * PARTS + part`.
-PROMPT, CHOSEN, REJECTED = 0, 1, 2
-PARTS = 3
-NO_SLOT = -1
 REFERENCE_KEYS = ("ref_chosen_logps", "ref_rejected_logps")  # In a feature: sums over each answer.
-
-
-class Example(NamedTuple):
-    """One pair as token ids. `rejected_ids` is empty for plain text."""
-
-    prompt_ids: np.ndarray
-    chosen_ids: np.ndarray
-    rejected_ids: np.ndarray
 
 
 class Prompts(NamedTuple):
@@ -49,35 +36,41 @@ class TokenRows(NamedTuple):
     prompts: Prompts | None = None  # For an encoder-decoder.
 
 
-class PackedRows(NamedTuple):
-    """One microbatch: rows of many pairs, with each prompt once."""
-
-    inputs: TokenRows
-    targets: Int[Array, "rows length"]  # The token that each position predicts.
-    slots: Int[Array, "rows length"]  # The sum that the prediction joins, or NO_SLOT.
-    reference: Float[Array, "rows length 2"] | None = None  # As in `Scores`, by place in the row.
-
-
 class Scores(NamedTuple):
-    """What the model made of some pairs. Both layouts produce this, and every loss reads it."""
+    """What the model made of some groups of answers. Every loss reads this.
 
-    chosen_logps: Float[Array, " pairs"]  # The mean log-probability of the answer's tokens.
-    rejected_logps: Float[Array, " pairs"]
-    is_pair: Bool[Array, " pairs"]  # False for filler.
+    A group is a pair, unless the loss needs something else. Its best answer comes first, and where
+    it has fewer answers than others, the rest are zeros.
+    """
+
+    logps: Float[Array, "groups answers"]  # The mean log-probability of each answer's tokens.
+    lengths: Float[Array, "groups answers"]  # In tokens.
+    is_pair: Bool[Array, " groups"]  # False for filler.
     nll_sum: Float[Array, ""]  # Over the chosen sequences' tokens that are in scope.
     correct: Float[Array, ""]  # How many chosen-answer tokens were the model's first guess.
-    lengths: Float[Array, "pairs 2"]  # The tokens in the chosen answer and in the rejected one.
-    reference: Float[Array, "pairs 2"] | None = None  # Their summed log-probabilities at the start.
-    loads: Float[Array, "layers experts"] | None = None  # The tokens that each expert took.
+    ratings: Float[Array, "groups answers"]  # The file's own. Higher is better.
+    is_good: Bool[Array, " groups"]  # Whether the first answer is one to imitate.
+    margin: Float[Array, " groups"]
+    columns: dict[str, Float[Array, " groups"]]
+    reference: Float[Array, "groups answers"] | None = None  # Summed log-probabilities.
+    token_logps: Float[Array, "groups answers tokens"] | None = None  # Zeros after an answer's end.
+    reference_token_logps: Float[Array, "groups answers tokens"] | None = None
+
+    @property
+    def chosen_logps(self) -> Float[Array, " groups"]:
+        return self.logps[:, 0]
+
+    @property
+    def rejected_logps(self) -> Float[Array, " groups"]:
+        return self.logps[:, 1]
 
 
 class Totals(NamedTuple):
-    """Counts over a whole step, so that each microbatch adds its exact share of every mean."""
+    """Weighted counts over a whole step, so that each microbatch adds its exact share of a mean."""
 
-    pairs: Float[Array, ""]
+    pairs: Float[Array, ""]  # The groups.
     nll_tokens: Float[Array, ""]
     chosen_tokens: Float[Array, ""]
-
-
-def lengths_of(examples: Sequence[Example]) -> Int[np.ndarray, "examples 3"]:
-    return np.array([[len(ids) for ids in example] for example in examples])
+    good: Float[Array, ""]  # The groups whose first answer is good,
+    bad: Float[Array, ""]  # and the others.
+    kl: Float[Array, ""]  # With NEEDS_KL, the step's estimate of the KL from the reference model.

@@ -9,31 +9,34 @@ from contextlib import closing
 from socket import socket
 from unittest.mock import patch
 
+import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
-from orpo_exp.cli.compose import compose_config
+import orpo_exp
+from orpo_exp.composition.compose import compose_config
 from orpo_exp.config.settings import LoraSettings
 from orpo_exp.hf.continuing import continuing
 from orpo_exp.hf.folder import find_model
 from orpo_exp.hf.weights import with_resolved_head
+from orpo_exp.jobs.dispatch import run_job
+from orpo_exp.jobs.job import Job, Shared
 from orpo_exp.losses import LossConfig
 from orpo_exp.models.architecture import Architecture
 from orpo_exp.parallel.mesh import make_mesh
 from orpo_exp.parallel.programs import Programs
-from orpo_exp.tasks.dispatch import run_job
-from orpo_exp.tasks.job import Job, Shared
-from orpo_exp.training.layout import Workload
-from orpo_exp.training.packed.layout import PackedLayout
+from orpo_exp.training.packed.pack import lay_out
+from orpo_exp.training.packed.row_plan import Planner, Shape
+from orpo_exp.training.packed.score import Scorer
 from orpo_exp.training.setup import lora_of
 from orpo_exp.training.state import initial_weights
-from orpo_exp.types import Example, lengths_of
+from orpo_exp.trees.example import Example, lengths_of
 from tests import tiny
 from tests.forked import READ_LATE, Forked
 
-EXAMPLES = [Example(*parts) for parts in tiny.random_examples()]
+EXAMPLES = [Example.of(*parts) for parts in tiny.random_examples()]
 _OWN_SERVICE = {"WANDB_SERVICE": None}  # Not the helper process of an earlier test in this one.
 PROGRAMS = Programs()  # Tests in one process share their compiled programs, as a sweep does.
 # One step of plain gradient descent, so each weight moves by its gradient.
@@ -42,7 +45,7 @@ TRL_NAMES = (
     "loss nll_loss grad_norm learning_rate log_odds_ratio log_odds_chosen logps/chosen "
     "logps/rejected rewards/chosen rewards/rejected rewards/margins rewards/accuracies"
 )
-TIMINGS = {"seconds", "pairs_per_second", "token_fill"}
+TIMINGS = {"seconds", "pairs_per_second", "token_fill", "tokens_computed", "tokens_unshared"}
 
 
 def load_model(path, **lora):
@@ -54,10 +57,21 @@ def load_model(path, **lora):
 
 def mean_logprobs(architecture, weights):
     """[examples, 2], with all of EXAMPLES packed in one row."""
-    workload = Workload(*[lengths_of(EXAMPLES)] * 2, len(EXAMPLES))
-    layout = PackedLayout(architecture, make_mesh(), LossConfig(), 384, workload, programs=PROGRAMS)
-    scores = layout.score(weights, EXAMPLES)
-    return np.stack([scores.chosen_logps, scores.rejected_logps], axis=1)
+    shape = Shape(384, 0 if architecture.spec.encoder is None else 160)
+    scorer = Scorer(architecture, make_mesh(), LossConfig(), Planner([shape], 384, 1), PROGRAMS)
+    sums = [scored.sums for scored in scorer.score(weights, EXAMPLES)]
+    return sums / lengths_of(EXAMPLES)[:, 1:]
+
+
+def one_row(examples, length):
+    """The model's inputs, [1, length]."""
+    return jax.tree.map(lambda x: x[None], lay_out(examples, Shape(length), False).inputs)
+
+
+def trainer(model, *overrides):
+    """One string may hold several overrides."""
+    with patch("orpo_exp.api.trainer.Shared", lambda: Shared(PROGRAMS)):
+        return orpo_exp.Trainer(model, [word for line in overrides for word in _words(line)])
 
 
 def write_jsonl(path, rows):

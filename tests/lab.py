@@ -127,3 +127,10 @@ class BreaksTheJudge:
     def on_step(self, step, metrics):
         if step == 3:
             FAILING.add(step)
+
+
+def by_confidence(scores, totals, *, beta):
+    return scores.columns["confidence"] * (scores.rejected_logps - scores.chosen_logps)
+
+
+by_confidence.NEEDS_COLUMNS = ["confidence"]

@@ -10,8 +10,8 @@ import pytest
 import yaml
 
 import orpo_exp
-from orpo_exp.cli.compose import compose_config, preview, to_config, with_tuning
-from orpo_exp.cli.overrides import spell
+from orpo_exp.composition.compose import compose_config, preview, to_config, with_tuning
+from orpo_exp.composition.overrides import spell
 from orpo_exp.config.settings import flatten
 from tests.fixtures import make_later
 from tests.fixtures.make import COMMON, JOBS, LONGER_STEPS
@@ -39,7 +39,7 @@ CHANGED_DEFAULTS = {
     "loss=dpo": {"optim.lr": 5e-6, "loss.beta": 0.1},
     "loss=simpo": {"optim.lr": 3e-6, "loss.beta": 2, "loss.gamma": 1},
     "loss=sft": {"optim.lr": 2e-5, "loss.beta": 0.1},
-    **{f"recipe={name}": {"loss.nll_scope": "response"} for name in ("gpt2_texts", "mistral_sft")},
+    **{f"recipe={name}": {"loss.nll_scope": "assistant"} for name in ("gpt2_texts", "mistral_sft")},
 }
 
 

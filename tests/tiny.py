@@ -15,6 +15,12 @@ CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+# The same, with the marks by which transformers finds the assistant's tokens.
+MARKED_CHATML = CHATML.replace(
+    "{{ m.content }}<|im_end|>\n",
+    "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}<|im_end|>{% endgeneration %}"
+    "{% else %}{{ m.content }}<|im_end|>{% endif %}{{ '\\n' }}",
+)
 
 _IDS = {"vocab_size": VOCAB, "bos_token_id": START, "eos_token_id": END}
 _LLAMA = _IDS | {
@@ -151,6 +157,81 @@ def make_pairs(count, seed=0, longest=12):
         {"prompt": f"Log {n}{words()}:", "chosen": f" well{words()}", "rejected": f"{words()} sea."}
         for n in range(count)
     ]
+
+
+def make_thumbs(count):
+    """Seeded lone answers, a third of them bad. Some prompts have two."""
+    pairs = make_pairs(count)
+    return [
+        {"prompt": pairs[n - n % 2]["prompt"], "completion": pair["chosen"], "label": n % 3 > 0}
+        for n, pair in enumerate(pairs)
+    ]
+
+
+def make_chats(count):
+    """Seeded conversations of one to three exchanges."""
+    pairs, chats = make_pairs(3 * count), []
+    for n in range(count):
+        texts = [
+            text.strip()
+            for pair in pairs[3 * n : 3 * n + 1 + n % 3]
+            for text in (pair["prompt"], pair["chosen"])
+        ]
+        roles = ["user", "assistant"] * 3
+        chats.append(
+            {"messages": [{"role": r, "content": t} for r, t in zip(roles, texts, strict=False)]}
+        )
+    return chats
+
+
+def make_rankings(count, longest=12):
+    """Seeded rows of two to five scored answers. Some tie, and some begin alike."""
+    random, rows = np.random.RandomState(3), []
+    for n, pair in enumerate(make_pairs(count, longest=longest)):
+        others = make_pairs(2 + n % 4, seed=n + 1, longest=longest)
+        answers = [other[("chosen", "rejected")[k % 2]] for k, other in enumerate(others)]
+        scores = [4, 0, *random.randint(0, 5, len(answers) - 2).tolist()]
+        rows.append({"prompt": pair["prompt"], "answers": answers, "scores": scores})
+    return rows
+
+
+# The overrides, the rows and TRL's settings of the runs in the golden "trl_feedback".
+FEEDBACK_RUNS = {
+    "kto": (
+        "loss=kto loss.undesirable_weight=1.5",
+        make_thumbs,
+        {"loss": "kto", "undesirable_weight": 1.5},
+    ),
+    "dpo_norm": ("loss=dpo_norm", make_pairs, {"loss_type": "sigmoid_norm", "beta": 5.0}),
+    "apo": ("loss=apo", make_pairs, {"loss_type": "apo_zero", "beta": 0.05}),
+    "smooth_dpo": (
+        "loss=dpo loss.label_smoothing=0.2",
+        make_pairs,
+        {"loss_type": "robust", "label_smoothing": 0.2},
+    ),
+    "smooth_simpo": (
+        "loss=simpo loss.label_smoothing=0.2 loss.nll_weight=0.3",
+        make_pairs,
+        {
+            "loss": "simpo",
+            "beta": 2.0,
+            "simpo_gamma": 1.0,
+            "label_smoothing": 0.2,
+            "cpo_alpha": 0.3,
+        },
+    ),
+    "dpo_and_sft": (
+        "loss=dpo loss.nll_weight=0.4",
+        make_pairs,
+        {"loss_type": ["sigmoid", "sft"], "loss_weights": [1.0, 0.4]},
+    ),
+    "ld_dpo": (
+        "loss=dpo loss.name=examples.my_lab.ld_dpo.loss +loss.alpha=0.3",
+        make_pairs,
+        {"ld_alpha": 0.3},
+    ),
+    "sft": ("loss=sft data.chat_template=auto", make_chats, {"loss": "sft"}),
+}
 
 
 def random_examples():

@@ -1,5 +1,6 @@
 """`--help`. The keys are `config.yaml` itself, so the help can't fall behind it."""
 
+from orpo_exp.composition.presets import preset_groups, preset_names
 from orpo_exp.storage.paths import conf_folder
 
 _HELP = """\
@@ -28,14 +29,6 @@ Set any key with key=value or --key=value, such as optim.lr=2e-5 or train.batch_
 Exit status: 0 finished, 75 interrupted and resumable, 1 refused or failed.
 --cfg job --resolve prints the config without running it. --version prints the version.
 For tab completion: eval "$(orpo-exp -sc install=bash)". --hydra-help lists Hydra's flags."""
-
-
-def preset_groups() -> list[str]:
-    return sorted(p.name for p in conf_folder().iterdir() if p.is_dir() and p.name != "hydra")
-
-
-def preset_names(group: str) -> list[str]:
-    return sorted(file.stem for file in (conf_folder() / group).glob("*.yaml"))
 
 
 def help_text() -> str:

@@ -14,20 +14,26 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from orpo_exp.cli import sweep
-from orpo_exp.cli.arguments import Arguments, parse_arguments
-from orpo_exp.cli.compose import HYDRA_VERSION, previewer, refuse_sweep, to_config, with_tuning
-from orpo_exp.cli.experiment import FILE_OVERRIDE, store_experiment
-from orpo_exp.cli.explain import readable_errors
-from orpo_exp.cli.outcome import Outcome, quieten_libraries, reporting_errors
-from orpo_exp.cli.overrides import key_of
-from orpo_exp.cli.sweep.options import Options
-from orpo_exp.cli.sweep.trial import TrialRunner
+from orpo_exp import sweeps
+from orpo_exp.composition.arguments import Arguments, parse_arguments
+from orpo_exp.composition.compose import (
+    HYDRA_VERSION,
+    previewer,
+    refuse_sweep,
+    to_config,
+    with_tuning,
+)
+from orpo_exp.composition.experiment import FILE_OVERRIDE, store_experiment
+from orpo_exp.composition.explain import readable_errors
+from orpo_exp.composition.outcome import Outcome, quieten_libraries, reporting_errors
+from orpo_exp.composition.overrides import key_of
 from orpo_exp.errors import OrpoError
+from orpo_exp.jobs.dispatch import run_job
+from orpo_exp.jobs.job import Job
 from orpo_exp.parallel import stopping
 from orpo_exp.storage.paths import conf_folder
-from orpo_exp.tasks.dispatch import run_job
-from orpo_exp.tasks.job import Job
+from orpo_exp.sweeps.options import Options
+from orpo_exp.sweeps.trial import TrialRunner
 
 
 class _Task(TrialRunner):
@@ -56,7 +62,7 @@ def launch(arguments: Arguments) -> int:
     quieten_libraries()
     stopping.interrupt_on_signals()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves its errors to us.
-    sweep.register()
+    sweeps.register()
     task = _Task(arguments)
     return reporting_errors(partial(_run_hydra, arguments, task)).exit_status or task.exit_status
 

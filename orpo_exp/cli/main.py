@@ -4,8 +4,8 @@ import os
 import sys
 from importlib.metadata import version
 
-from orpo_exp.cli.arguments import Arguments, parse_arguments
 from orpo_exp.cli.help import help_text
+from orpo_exp.composition.arguments import Arguments, parse_arguments
 from orpo_exp.console import complain, outlive_the_terminal, say
 from orpo_exp.errors import EXIT_FAILED, OrpoError
 from orpo_exp.parallel.allocator import restart_with_huge_pages

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from orpo_exp.config.tasks import TASKS, Task
 
 LORA_RATE_FACTOR = 10
+# Several losses take these. Left null, they are not passed on, so the function's default holds.
+SHARED_OPTIONS = ("gamma", "label_smoothing", "nll_weight")
 LARGE_MODEL = 1e9  # In parameters.
 
 
@@ -20,8 +22,11 @@ class LossDefaults(NamedTuple):
 
 # A user's own loss has ORPO's.
 _BY_LOSS = {
-    "sft": LossDefaults(lr=2e-5, nll_scope="response"),
+    "sft": LossDefaults(lr=2e-5, nll_scope="assistant"),
     "dpo": LossDefaults(lr=5e-6, large_model_lr=1e-6),
+    "kto": LossDefaults(lr=5e-6, large_model_lr=1e-6),
+    "dpo_norm": LossDefaults(lr=2.5e-6, beta=5.0, large_model_lr=5e-7),
+    "apo": LossDefaults(lr=5e-6, beta=0.05, large_model_lr=1e-6),
     "ipo": LossDefaults(lr=1e-6),
     "cpo": LossDefaults(lr=1e-6),
     "simpo": LossDefaults(lr=3e-6, beta=2.0, large_model_lr=1e-6),
@@ -35,11 +40,10 @@ def with_loss_defaults(flat: dict[str, Any]) -> dict[str, Any]:
     lr = _with_lora(own.lr, flat.get("model.lora.rank"))
     defaults = {"optim.lr": lr, "loss.beta": own.beta, "loss.nll_scope": own.nll_scope}
     filled = _filled(flat, defaults)
-    if filled.get("loss.gamma") is None:
-        filled.pop("loss.gamma", None)
-        if name == "simpo" and isinstance(filled["loss.beta"], int | float):
-            filled["loss.gamma"] = filled["loss.beta"] / 2
-    return filled
+    if name == "simpo" and isinstance(filled["loss.beta"], int | float):
+        filled = _filled(filled, {"loss.gamma": filled["loss.beta"] / 2})
+    unset = {f"loss.{option}" for option in SHARED_OPTIONS}
+    return {key: x for key, x in filled.items() if x is not None or key not in unset}
 
 
 def rate_for_size(lr: float, loss: str, lora_rank: int, parameters: int) -> float:

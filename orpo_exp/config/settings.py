@@ -81,6 +81,9 @@ class ColumnSettings:
     rank: Text | None = None
     tools: Text | None = None
     verdict: Text | None = None
+    weight: Text | None = None
+    margin: Text | None = None
+    category: Text | None = None
 
 
 @dataclass(frozen=True, config=_STRICT)
@@ -97,6 +100,7 @@ class DataSettings:
     shuffle: Annotated[Flag, _TRAINING]
     chat_template: Annotated[Place, _BOTH]
     columns: Annotated[ColumnSettings, _TRAINING, Mark.OF_DATA_PATH] = ColumnSettings()
+    pairs: Annotated[Literal["best_worst", "best_rest", "all"], _TRAINING] = "best_worst"
     winner_values: Annotated[Texts, _TRAINING, Mark.OF_DATA_PATH] = ()
     good_values: Annotated[Texts, _TRAINING, Mark.OF_DATA_PATH] = ()
     good_from: Annotated[Number | None, _TRAINING, Mark.OF_DATA_PATH] = None
@@ -144,7 +148,7 @@ class DataSettings:
 class LossSettings:
     name: Annotated[Name, Mark.NAMES_CODE, Called("loss_type")]
     beta: Annotated[Number, Field(ge=0), _FOLLOWS_LOSS]
-    nll_scope: Annotated[Literal["sequence", "response"], _FOLLOWS_LOSS]
+    nll_scope: Annotated[Literal["sequence", "assistant", "response"], _FOLLOWS_LOSS]
     options: dict[str, Any]  # The group's other keys, for the loss function.
     reference: Annotated[Place | None, Called("ref_model")] = None
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from orpo_exp.config.defaults import with_loss_defaults, with_task_defaults
+from orpo_exp.config.defaults import SHARED_OPTIONS, with_loss_defaults, with_task_defaults
 from orpo_exp.config.keys import follows, keys_called, known_keys
 from orpo_exp.config.settings import OPEN_GROUPS, Config, flatten, unflatten
 from orpo_exp.errors import OrpoError, did_you_mean
@@ -36,7 +36,8 @@ def parse_config(tree: dict[str, Any], typed: frozenset[str] | None = None) -> C
     tree, filled = dict(tree), unflatten(with_task_defaults(with_loss_defaults(_unset_keys(tree))))
     for group in _GROUPS_WITH_DEFAULTS:
         if isinstance(tree.get(group), dict):
-            given = {key: x for key, x in tree[group].items() if (key, x) != ("gamma", None)}
+            own = tree[group].items()
+            given = {key: x for key, x in own if x is not None or key not in SHARED_OPTIONS}
             tree[group] = given | filled[group]
     grouped = {group: _with_options(tree.get(group), own) for group, own in OPEN_GROUPS.items()}
     try:

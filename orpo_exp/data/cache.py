@@ -3,6 +3,7 @@
 import json
 import shutil
 import tempfile
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, fields
 from importlib.metadata import version
@@ -11,27 +12,32 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from orpo_exp.config.settings import DataSettings
-from orpo_exp.data.ingest import Ingested, ingest
+from orpo_exp.data.ingest import Ingested, Reading, ingest
 from orpo_exp.data.schemas import users_schemas_fingerprint
 from orpo_exp.data.sources import Source
 from orpo_exp.data.tokenize import Encoder
 from orpo_exp.errors import OrpoError, SkipRow, first_line
 from orpo_exp.storage.paths import cache_folder, digest_files, digest_values, read_json, write_json
-from orpo_exp.types import Example
+from orpo_exp.trees.example import Example
+from orpo_exp.trees.needs import Needs
+from orpo_exp.trees.plain import from_outline, outline
 
 INDEX = np.dtype(
     [
         ("table", np.int32),
         ("row", np.int64),
-        ("offset", np.int64),  # Into the tokens, where prompt, chosen and rejected follow in turn.
-        ("lengths", np.int32, 3),
+        ("offset", np.int64),  # Into the tokens, where the spans follow in turn.
+        ("details", np.int64, 3),  # Where its outline begins, where its cells do, and their end.
+        ("answers", np.int32),
+        ("is_good", np.bool_),
+        ("is_plain", np.bool_),
+        ("lengths", np.int32, 3),  # As `Example.lengths`.
         ("full_lengths", np.int32, 3),  # Before any cut.
         ("prompt_hash", np.uint64),
         ("example_hash", np.uint64),
-        ("mirror_hash", np.uint64),  # What `example_hash` would be with the answers swapped.
+        ("mirror_hash", np.uint64),  # What `example_hash` would be with the opposite feedback.
         ("label", np.int32),  # For labelled text, a place among the facts' labels. Otherwise -1.
     ]
 )
@@ -40,7 +46,8 @@ INDEX = np.dtype(
 _NOT_READING = {"path", "eval_path", "retain_path", "eval_fraction", "test_fraction", "shuffle"}
 _NOT_READING |= {"weights", "max_length", "max_rows", "chat_template", "split", "eval_split"}
 _READING_KEYS = [item.name for item in fields(DataSettings) if item.name not in _NOT_READING]
-_FILES = ("tokens.bin", "index.bin", "skipped.jsonl")
+_CODE = [Path(__file__).parents[1] / name for name in ("data", "trees")]
+_FILES = ("tokens.bin", "index.bin", "details.bin", "skipped.jsonl")
 
 
 @dataclass(frozen=True)
@@ -48,7 +55,10 @@ class CorpusFacts:
     """What the one pass over a source found, besides its tokens."""
 
     tables: list[dict[str, Any]]  # Each one's `schema`, and `notes` on reading it.
+    columns: list[str]
+    extras: list[str]  # Which of weight, margin and category it has.
     notes: dict[str, dict[str, int]]  # By what was repaired: `rows` and `first_row`.
+    left_out: dict[str, int]  # Answers and turns of the rows that are used, by the reason.
     end_ids: list[int]  # The tokens that end its answers.
     labels: dict[str, list[int]]  # For labelled text, each label's tokens.
     used_template: bool
@@ -63,8 +73,9 @@ class Corpus:
         self.fingerprint = fingerprint
         self.facts = CorpusFacts(**read_json(folder / "facts.json"))
         self.index = np.fromfile(folder / "index.bin", INDEX)
-        self._tokens = np.empty(0, np.int32)
+        self._tokens, self._details = np.empty(0, np.int32), np.empty(0, np.uint8)
         if len(self.index):
+            self._details = np.asarray(np.memmap(folder / "details.bin", np.uint8, mode="r"))
             self._tokens = np.asarray(np.memmap(folder / "tokens.bin", np.int32, mode="r"))
 
     def __len__(self) -> int:
@@ -82,9 +93,14 @@ class Corpus:
         return [self.example(place) for place in places]
 
     def example(self, place: int) -> Example:
-        prompt, chosen, rejected = self.index["lengths"][place].tolist()
-        ids = self._tokens[self.index["offset"][place] :][: prompt + chosen + rejected]
-        return Example(ids[:prompt], ids[prompt : prompt + chosen], ids[prompt + chosen :])
+        start, stop, _ = self.index["details"][place].tolist()
+        ids = self._tokens[self.index["offset"][place] :]
+        return from_outline(json.loads(self._details[start:stop].tobytes()), ids)
+
+    def cells(self, place: int) -> dict[str, Any]:
+        """The other columns of the example's row."""
+        _, start, stop = self.index["details"][place].tolist()
+        return json.loads(self._details[start:stop].tobytes())
 
     def origin(self, place: int) -> dict[str, Any]:
         return self._origin(int(self.index["table"][place]), int(self.index["row"][place]))
@@ -99,21 +115,16 @@ class Corpus:
         return {"row": row, "file": self.table_names[table]} if several else {"row": row}
 
 
-def load_corpus(
-    source: Source, encoder: Encoder, settings: DataSettings, needs_pairs: bool
-) -> Corpus:
+def load_corpus(source: Source, encoder: Encoder, settings: DataSettings, needs: Needs) -> Corpus:
     """From the cache, which is filled first if it doesn't hold exactly this."""
     fingerprint = source.fingerprint()
-    folder = (
-        cache_folder()
-        / "data"
-        / _key([fingerprint, source.most_rows], encoder, settings, needs_pairs)
-    )
+    key = _key([fingerprint, source.most_rows], encoder, settings, needs)
+    folder = cache_folder() / "data" / key
     if not _is_whole(folder):
         draft = _new_draft(folder)
         try:
-            schemas: list[dict[str, Any]] = []
-            _write(draft, ingest(source, encoder, settings, needs_pairs, schemas), schemas)
+            reading = Reading()
+            _write(draft, ingest(source, encoder, settings, needs, reading), reading)
             if source.fingerprint() != fingerprint:
                 raise OrpoError(f"{source.name} changed while it was being read. Run again.")
             _publish(draft, folder)
@@ -130,7 +141,7 @@ def load_corpus(
     return corpus
 
 
-def _key(content: Any, encoder: Encoder, settings: DataSettings, needs_pairs: bool) -> str:
+def _key(content: Any, encoder: Encoder, settings: DataSettings, needs: Needs) -> str:
     chat = encoder.chat
     return digest_values(
         [
@@ -139,9 +150,9 @@ def _key(content: Any, encoder: Encoder, settings: DataSettings, needs_pairs: bo
             [chat.tokenizer.special_tokens_map, chat.start_ids, encoder.vocab_size],
             [chat.template, chat.wraps_strings, chat.choice == "none", encoder.max_length],
             [getattr(settings, key) for key in _READING_KEYS],
-            [chat.renderer.arguments, needs_pairs, type(encoder).__name__],
+            [chat.renderer.arguments, needs, type(encoder).__name__],
             # A new release, or a researcher's edit, may read the same file differently.
-            digest_files(sorted(Path(__file__).parent.rglob("*.py"))),
+            digest_files(sorted(file for code in _CODE for file in code.rglob("*.py"))),
             users_schemas_fingerprint(),
             [version("transformers"), version("tokenizers")],
         ]
@@ -180,41 +191,57 @@ def _publish(draft: Path, folder: Path) -> None:
             raise
 
 
-def _write(folder: Path, rows: Iterator[Ingested], schemas: list[dict[str, Any]]) -> None:
+def _write(folder: Path, rows: Iterator[Ingested], reading: Reading) -> None:
     notes: dict[str, dict[str, int]] = {}
     labels: dict[str, tuple[int, list[int]]] = {}  # Each one's place, and its tokens.
-    end_ids, used_template, offset = set[int](), False, 0
+    end_ids, left_out, used_template = set[int](), Counter[str](), False
+    offset = details_end = 0
     with (
         (folder / "tokens.bin").open("wb") as tokens,
         (folder / "index.bin").open("wb") as index,
+        (folder / "details.bin").open("wb") as details,
         (folder / "skipped.jsonl").open("w", encoding="utf-8") as skipped,
     ):
-        for table, row, result in rows:
+        for table, row, result, cells in rows:
             if isinstance(result, SkipRow):
                 skipped.write(json.dumps([table, row, str(result)]) + "\n")
                 continue
             end_ids.update(result.end_ids)
+            left_out.update(result.left_out)
             used_template |= result.used_template
             for note in result.notes:
                 notes.setdefault(note, {"rows": 0, "first_row": row})["rows"] += 1
-            for example in result.examples:
-                lengths = [len(ids) for ids in example]
-                prompt, chosen, rejected = example
-                hashes = (_hash(example), _hash(Example(prompt, rejected, chosen)))
-                full = np.maximum(lengths, result.full_lengths)
-                label = -1
+            for example, lost in zip(result.examples, result.lost, strict=True):
+                label, lengths = -1, example.lengths
                 if result.label is not None:
-                    first_seen = (len(labels), example.chosen_ids.tolist())
+                    first_seen = (len(labels), example.answers[0].ids.tolist())
                     label = labels.setdefault(result.label, first_seen)[0]
-                entry = (table, row, offset, lengths, full, result.prompt_hash, *hashes, label)
+                edges = [details_end]
+                for value in (outline(example), cells):
+                    details_end += details.write(json.dumps(value).encode())
+                    edges.append(details_end)
+                kind = (len(example.answers), example.is_good, example.is_plain)
+                sizes = (lengths, np.add(lengths, lost))
+                hashes = (result.prompt_hash, *_hashes(example))
+                entry = (table, row, offset, edges, *kind, *sizes, *hashes, label)
                 index.write(np.array(entry, INDEX).tobytes())
-                tokens.write(np.concatenate(example).tobytes())
+                tokens.write(np.concatenate([span.ids for span in example.spans]).tobytes())
                 offset += sum(lengths)
-    label_ids = {name: ids for name, (_, ids) in labels.items()}
-    facts = CorpusFacts(schemas, notes, sorted(end_ids), label_ids, used_template, _digest(folder))
+    facts = CorpusFacts(
+        **asdict(reading),
+        notes=notes,
+        left_out=dict(left_out),
+        end_ids=sorted(end_ids),
+        labels={name: ids for name, (_, ids) in labels.items()},
+        used_template=used_template,
+        digest=_digest(folder),
+    )
     write_json(folder / "facts.json", asdict(facts))
 
 
-def _hash(example: Example) -> int:
-    seed = len(example.prompt_ids) << 32 | len(example.chosen_ids)
-    return xxhash.xxh3_64_intdigest(np.concatenate(example).tobytes(), seed=seed)
+def _hashes(example: Example) -> tuple[int, int]:
+    """The example's own, and that of the same answers with the opposite feedback."""
+    own, count = example.token_hash(), len(example.answers)
+    if count == 1:
+        return (own, own ^ 1) if example.is_good else (own ^ 1, own)
+    return own, example.with_answers(range(count)[::-1]).token_hash()

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from orpo_exp.data.dialogue import Answer, Dialogue, continue_reasoning
+from orpo_exp.data.dialogue import Dialogue, continue_reasoning
 from orpo_exp.data.markers import Markers, has_escape
 from orpo_exp.data.reasoning import opens_reasoning
-from orpo_exp.data.rows import Message, Sample
+from orpo_exp.data.rows import Answer, Message, Sample, answer_name
 from orpo_exp.data.template import ANSWER, QUESTION, Template, model_template
 from orpo_exp.data.tools import tool_names
 from orpo_exp.data.turns import turn
@@ -111,7 +112,7 @@ class ChatFormat:
             wholes = [text + answer.text for answer in answers]
             ends: list[int | None] = [self.eos_id] * len(answers)
             rendered = Rendered(text, wholes, self.start_ids, ends, False, [], answers, lost)
-        return self._without_false_ends(rendered, sample.stopped)
+        return self._without_false_ends(rendered)
 
     def _render_chat(self, sample: Sample) -> Rendered:
         escape = self.markers.escape
@@ -135,10 +136,10 @@ class ChatFormat:
         ends: list[int | None] = [self.end_id] * len(answers)
         return Rendered(text, wholes, self._template_start_ids, ends, True, notes, answers, lost)
 
-    def _without_false_ends(self, rendered: Rendered, stopped: tuple[bool, ...]) -> Rendered:
+    def _without_false_ends(self, rendered: Rendered) -> Rendered:
         """An answer that ran out of room is trained as far as it got, and is never ended."""
         for place, answer in enumerate(rendered.answers):
-            if stopped[place]:
+            if answer.stopped:
                 continue
             rendered.end_ids[place] = None
             rendered.notes.append("had an unfinished answer, which gets no end token")
@@ -161,7 +162,7 @@ class ChatFormat:
             ]
             system = [(at, message) for at, message in enumerate(prompt) if roles[at] == "system"]
             return [
-                sample._replace(prompt=[m for at, m in system if at < start] + prompt[start:])
+                replace(sample, prompt=[m for at, m in system if at < start] + prompt[start:])
                 for start in starts
             ]
         header = self._before_question.removeprefix(self._end).lstrip()
@@ -169,7 +170,7 @@ class ChatFormat:
         if not (header and prompt and self._is_rendered(sample)):
             return []
         starts = [found.start() for found in re.finditer(re.escape(header), prompt)]
-        return [sample._replace(prompt=prompt[: starts[0]] + prompt[at:]) for at in starts[1:]]
+        return [replace(sample, prompt=prompt[: starts[0]] + prompt[at:]) for at in starts[1:]]
 
     def missing_markers(self) -> list[str]:
         """The template's markers that the tokenizer would spell in pieces."""
@@ -204,22 +205,20 @@ class ChatFormat:
         With `is_text`, only a marker that closes an answer is its end token.
         """
         end = "|".join(map(re.escape, sorted(ends)))
-        named = {"the chosen answer": sample.chosen, "the rejected answer": sample.rejected}
-        if sample.rejected is None:
-            named = {"the text" if sample.prompt is None else "the answer": sample.chosen}
         answers, lost = [], []
-        for (what, answer), extra in zip(named.items(), sample.extras or ({}, {}), strict=False):
-            answer, rest = str(answer).removeprefix(self._lone_start), list[str]()
+        for place, given in enumerate(sample.answers):
+            what = "the text" if sample.prompt is None else answer_name(place, len(sample.answers))
+            answer, rest = str(given.text).removeprefix(self._lone_start), list[str]()
             if sample.prompt is None or is_text:  # In plain text, end tokens separate documents.
                 while closing := next(filter(answer.rstrip().endswith, ends), None):
                     answer = answer.rstrip().removesuffix(closing)
             else:
                 answer, *rest = re.split(end, answer)
-                if re.search(end, extra.get("reasoning", "")):
+                if re.search(end, given.reasoning):
                     raise SkipRow(f"the reasoning of {what} holds an end token")
-            if not (answer.strip() or any(extra.values())):
+            if not (answer.strip() or given.reasoning or given.tool_calls):
                 raise SkipRow(f"{what} is {'only white space' if answer else 'empty'}")
-            answers.append(Answer(answer, **extra))
+            answers.append(given._replace(text=answer))
             lost.append("".join(rest).strip())
         return answers, lost
 
@@ -227,8 +226,10 @@ class ChatFormat:
         prompt = sample.prompt
         if not isinstance(prompt, list):
             prompt = [turn("user", str(prompt).removeprefix(self._lone_start))]
-        if sample.system.strip() and prompt[0]["role"] != "system":
+        if sample.system.strip() and not (prompt and prompt[0]["role"] == "system"):
             return [turn("system", sample.system), *prompt]
+        if not prompt:
+            raise SkipRow("nothing comes before the answer")
         return prompt
 
     def _ended(self, text: str, answer: Answer) -> tuple[str, int]:

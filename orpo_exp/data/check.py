@@ -17,8 +17,8 @@ _LOPSIDED = 0.8
 
 def count_rows(corpus: Corpus) -> RowCounts:
     skipped = sum(1 for _ in corpus.skipped())
-    used = len(np.unique(corpus.index["table"].astype(np.int64) << 40 | corpus.index["row"]))
-    cut = int(_was_cut(corpus).any(axis=1).sum())
+    rows = corpus.index["table"].astype(np.int64) << 40 | corpus.index["row"]
+    used, cut = len(np.unique(rows)), len(np.unique(rows[_was_cut(corpus).any(axis=1)]))
     return RowCounts(total=used + skipped, used=used, skipped=skipped, cut=cut)
 
 
@@ -33,13 +33,21 @@ def cut_rows(corpus: Corpus) -> Iterator[dict[str, Any]]:
 
 def check_corpus(corpus: Corpus) -> DataCheck:
     index = corpus.index
-    full = index["full_lengths"]
-    pairs = full[full[:, 2] > 0]
+    full, is_lone = index["full_lengths"].astype(float), index["answers"] == 1
+    full[:, 2] /= np.maximum(index["answers"] - 1, 1)  # The mean of several rejected answers.
+    pairs = full[~is_lone]
     reversed_rows = _reversed_rows(index)
     several = corpus.sources if len(corpus.sources) > 1 else []
     more: dict[str, Any] = (
         {"sources": {s.name: check_corpus(s) for s in several}} if several else {}
     )
+    if corpus.facts.left_out:
+        more["left_out"] = corpus.facts.left_out
+    if index["answers"].max() > 2:
+        more["answers"] = int(index["answers"].sum())
+    if not index["is_good"].all():
+        good = int(index["is_good"].sum())
+        more["verdicts"] = {"good": good, "bad": int((~index["is_good"] | ~is_lone).sum())}
     return DataCheck(
         schemas=dict(zip(corpus.table_names, corpus.facts.tables, strict=True)),
         rows=count_rows(corpus),
@@ -99,6 +107,12 @@ def print_corpus_check(name: str, check: DataCheck) -> None:
     say(f"  rows        {rows.used:,} used, {rows.skipped:,} skipped, {rows.cut:,} cut")
     for reason, count in list(check.skip_reasons.items())[:8]:
         say(f"  skipped     {count:,}: {reason}")
+    for reason, count in Counter(check.left_out).most_common(8):
+        say(f"  left out    {count:,} {reason}")
+    if check.answers:
+        say(f"  answers     {check.answers:,}, each computed once")
+    if check.verdicts:
+        say("  verdicts    {good:,} good, {bad:,} bad".format_map(check.verdicts))
     if rows.cut:
         cuts = ", ".join(f"{count:,} {part}" for part, count in check.cuts.items() if count)
         say(f"  cut         {cuts}; raise data.max_length to keep more")
@@ -108,8 +122,8 @@ def print_corpus_check(name: str, check: DataCheck) -> None:
     if check.contradictions:
         rows_text = ", ".join(f"row {a} against {b}" for a, b in check.contradicting_rows[:5])
         say(
-            f"  reversed    {check.contradictions:,} contradict an earlier pair, whose answers "
-            f"they swap, and are kept ({rows_text})"
+            f"  reversed    {check.contradictions:,} contradict an earlier row's feedback on "
+            f"the same answers, and are kept ({rows_text})"
         )
     for note, found in check.notes.items():
         say(f"  note        {found['rows']:,} row(s) {note} (first: row {found['first_row']})")
@@ -145,7 +159,7 @@ def print_split_check(check: Split) -> None:
 
 
 def _reversed_rows(index: np.ndarray) -> list[list[int]]:
-    """Each pair that occurred before with its answers swapped, as [row, the earlier row]."""
+    """Each example that occurred before with the opposite feedback, as [row, the earlier row]."""
     hashes, firsts = np.unique(index["example_hash"], return_index=True)
     at = np.searchsorted(hashes, index["mirror_hash"]).clip(max=len(hashes) - 1)
     is_reversed = (hashes[at] == index["mirror_hash"]) & (firsts[at] < np.arange(len(index)))

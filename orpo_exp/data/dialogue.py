@@ -9,9 +9,9 @@ ourselves. Nothing here knows a model by name.
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
-from orpo_exp.data.rows import Message, shared_length
+from orpo_exp.data.rows import Answer, Message, shared_length
 from orpo_exp.data.template import ANSWER, QUESTION, Template, with_reasoning
 from orpo_exp.data.tools import call_texts, tool_names, with_text_arguments
 from orpo_exp.data.turns import reasoning_of, turn
@@ -19,29 +19,10 @@ from orpo_exp.errors import SkipRow
 
 _OPENED = re.compile(r"([<\[])(\w*:?think\w*[>\]])(\s*)\Z", re.IGNORECASE)
 _CLOSED = re.compile(r"[<\[]/\w*:?think\w*[>\]]\s*\Z", re.IGNORECASE)
-_INLINE = re.compile(r"(?:\s*<think>)?((?:(?!<think>).)*?)</think>(.*)", re.DOTALL)
 _NO_ROOM = (
     "the answer has reasoning, but the chat template's prompt turns reasoning off "
     "(see data.template_args)"
 )
-
-
-class Answer(NamedTuple):
-    text: str  # As typed, which may be with reasoning in <think> tags.
-    reasoning: str = ""  # From a field of its own.
-    tool_calls: list[Any] = []  # noqa: RUF012
-
-    def parts(self) -> tuple[str, str]:
-        """The reasoning, however it came, and the rest."""
-        if self.reasoning or "</think>" not in self.text:
-            return self.reasoning, self.text
-        found = _INLINE.fullmatch(self.text)
-        return (found[1].strip("\n"), found[2].lstrip("\n")) if found else ("", self.text)
-
-    def inline(self) -> str:
-        if not self.reasoning:
-            return self.text
-        return f"<think>\n{self.reasoning.strip()}\n</think>\n\n{self.text}"
 
 
 class Dialogue:

@@ -2,12 +2,22 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
 from orpo_exp.config.settings import DataSettings
-from orpo_exp.data.rows import Cells, Message, Sample, Table, TokenSample, as_structure, column_key
+from orpo_exp.data.rows import (
+    Answer,
+    Cells,
+    Message,
+    Sample,
+    Table,
+    TokenSample,
+    as_structure,
+    column_key,
+)
 from orpo_exp.data.schemas import SAMPLE_ROWS, Context, recognise
 from orpo_exp.data.schemas._columns import Column, Columns, Reader, override
 from orpo_exp.data.schemas._exports import plain_cells
@@ -16,6 +26,7 @@ from orpo_exp.data.sources import Source
 from orpo_exp.data.tokenize import prompt_hash
 from orpo_exp.data.turns import make_sample, turn
 from orpo_exp.errors import OrpoError, SkipRow
+from orpo_exp.trees.needs import Needs, Unit
 
 LATER_TURN = "a later turn of the user"
 _ANY_ANSWER = {"answer": "Yes"}  # The readers and the templates want one, and it is never used.
@@ -110,7 +121,7 @@ def _rows(
     sources: list[Source], settings: DataSettings, decode: Callable[..., str]
 ) -> Iterator[tuple[str, int, Sample | SkipRow]]:
     for source in sources:
-        context = Context(source.open(), settings, needs_pairs=False, reads_prompts=True)
+        context = Context(source.open(), settings, Needs(Unit.CHOSEN), reads_prompts=True)
         for name, table in zip(source.table_names, context.tables, strict=False):
             readers = _readers(table, context)
             for number, row in enumerate(table.rows(), 1):
@@ -122,7 +133,7 @@ def _readers(table: Table, context: Context) -> list[Reader]:
     """The table's own schema, and then its prompt column alone, for rows with no sound answer."""
     rows, found = list(islice(table.rows(), SAMPLE_ROWS)), []
     with suppress(OrpoError):
-        found += [schema[1]] if (schema := recognise(table, context)) else []
+        found += [schema.read] if (schema := recognise(table, context)) else []
     columns = Columns(table.name, [r._replace(cells=plain_cells(r.cells)) for r in rows], context)
     questions = columns.overrides.get("prompt") or columns.by_key.get("turns")
     if questions and columns.mostly(questions, is_turn_list):
@@ -147,7 +158,7 @@ def _first_question(column: Column, read: Reader, cells: Cells) -> Sample | Toke
     first, *later = as_structure(value)
     own = {name: x for name, x in cells.items() if column_key(str(name)) != column.key}
     sample = read(own | {column.name: first})
-    return sample._replace(notes=(LATER_TURN,) * len(later))  # type: ignore[call-arg]
+    return replace(sample, notes=(LATER_TURN,) * len(later))
 
 
 def _read(
@@ -158,14 +169,12 @@ def _read(
         try:
             sample = read(cells)
             if isinstance(sample, TokenSample):
-                sample = Sample(decode(sample.prompt), "")
+                sample = Sample(decode(sample.prompt), ())
             elif sample.prompt is None:  # Plain text: each line is a prompt.
-                sample = make_sample(sample.chosen, _ANY_ANSWER, "", context.keep_strings)
+                sample = make_sample(sample.answers[0].text, _ANY_ANSWER, "", context.keep_strings)
         except SkipRow as skip:
             refusal = skip
             continue
         if isinstance(sample.prompt, list) or (sample.prompt or "").strip():
-            return sample._replace(
-                chosen=_ANY_ANSWER["answer"], rejected=None, extras=(), stopped=(True,)
-            )
+            return replace(sample, answers=(Answer(_ANY_ANSWER["answer"]),), answer_columns={})
     return refusal

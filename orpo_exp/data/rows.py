@@ -2,7 +2,10 @@
 
 import ast
 import json
+import math
 import re
+import sys
+import unicodedata
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -11,11 +14,15 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from orpo_exp.errors import OrpoError, SkipRow
+from orpo_exp.trees.example import Example
 
 MAX_ROW_CHARS = 4_000_000  # About a million tokens.
+MAX_TURNS = 1_000  # Messages in a conversation.
 MAX_DEPTH = 100  # Of lists and objects inside each other.
 _MESSAGES = re.compile(r"""\s*\[?\s*\{.*["'](role|from)["']\s*:""", re.DOTALL)
 _CONTENT_KEYS = {"content", "value", "text", "parts", "tool_calls"}
+
+_INLINE = re.compile(r"(?:\s*<think>)?((?:(?!<think>).)*?)</think>(.*)", re.DOTALL)
 
 _NESTED = (dict, list, tuple)
 Cells = Mapping[str, Any]
@@ -50,29 +57,67 @@ class Table:
     notes: list[str] = field(default_factory=list)  # What reading it had to assume.
 
 
-class Sample(NamedTuple):
+class RefusedRow(SkipRow):
+    """The row shows a fault that must stop the job, such as input past a limit."""
+
+
+class Answer(NamedTuple):
+    text: str  # As typed, which may be with reasoning in <think> tags.
+    reasoning: str = ""  # From a field of its own.
+    tool_calls: list[Any] = []  # noqa: RUF012
+    stopped: bool = True  # False if it ran out of room.
+    weight: float = 1.0  # Its message's.
+
+    def parts(self) -> tuple[str, str]:
+        """The reasoning, however it came, and the rest."""
+        if self.reasoning or "</think>" not in self.text:
+            return self.reasoning, self.text
+        found = _INLINE.fullmatch(self.text)
+        return (found[1].strip("\n"), found[2].lstrip("\n")) if found else ("", self.text)
+
+    def inline(self) -> str:
+        if not self.reasoning:
+            return self.text
+        return f"<think>\n{self.reasoning.strip()}\n</think>\n\n{self.text}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Feedback:
+    """What a row says about its answers, whether they are text or ids."""
+
+    answer_columns: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # As an example's.
+    left_out: Mapping[str, int] = field(default_factory=dict)  # Answers of the row, by the reason.
+    notes: tuple[str, ...] = ()  # What was repaired. The data check counts these.
+
+
+@dataclass(frozen=True)
+class Sample(Feedback):
     """A row's meaning, as text."""
 
     prompt: str | list[Message] | None  # None for plain text.
-    chosen: str
-    rejected: str | None = None
+    answers: tuple[Answer, ...]  # The best first.
     system: str = ""
     is_chat: bool = False  # A string prompt is a user's turn, even for a model with no template.
-    notes: tuple[str, ...] = ()  # What was repaired. The data check counts these.
     label: str | None = None  # For labelled text: the one spelling of the chosen answer's class.
-    extras: tuple[Message, ...] = ()  # Each answer's `reasoning` and `tool_calls`, if any has some.
     tools: list[Any] | None = None  # Their definitions.
     template_args: dict[str, Any] | None = None
-    stopped: tuple[bool, ...] = (True, True)  # False for an answer that ran out of room.
 
 
-class TokenSample(NamedTuple):
+@dataclass(frozen=True)
+class TokenSample(Feedback):
     """A row's meaning, where the file already holds ids."""
 
     prompt: list[int]
-    chosen: list[int]
-    rejected: list[int] | None
-    stopped: tuple[bool, ...] = (True, True)
+    answers: tuple[list[int], ...]
+    stopped: Sequence[bool] = (True, True)
+    tree: Example | None = None  # From our own `examples.jsonl`, where it has more than a pair.
+
+
+def answer_name(place: int, count: int) -> str:
+    """For the reason of a skip."""
+    if count == 2:
+        return ("the chosen answer", "the rejected answer")[place]
+    return "the answer" if count == 1 else "an answer"
 
 
 @lru_cache(maxsize=4096)
@@ -127,6 +172,19 @@ def as_text(value: Any, what: str) -> str:
     return str(value)
 
 
+def as_number(value: Any, name: str) -> float:
+    text = unicodedata.normalize("NFKC", as_text(value, name)).strip().replace("\u2212", "-")
+    if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", text):
+        raise SkipRow(f"{name} is '{text}', where the comma could mark thousands or decimals")
+    try:
+        score = float({"true": "1", "false": "0"}.get(text.lower(), text).replace(",", "."))
+    except ValueError:
+        score = math.nan
+    if not math.isfinite(score):
+        raise SkipRow(f"{name} is '{text[:40]}', not a finite number")
+    return score
+
+
 def as_structure(value: Any) -> Any:
     """A list or a dict that a cell spells out, as JSON or as pandas writes it. Else the cell."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
@@ -163,7 +221,8 @@ def with_numbers(value: Any) -> Any:
         return {key: with_numbers(item) for key, item in value.items()}
     if isinstance(value, list):
         return [with_numbers(item) for item in value]
-    return json.loads(value) if isinstance(value, Number) else value
+    is_number = isinstance(value, Number) and len(value) <= sys.int_info.str_digits_check_threshold
+    return json.loads(value) if is_number else value
 
 
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 
 from orpo_exp.data.cache import Corpus
 from orpo_exp.storage.paths import digest_values
-from orpo_exp.types import Example
+from orpo_exp.trees.example import Example
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,8 +33,14 @@ class Subset:
         found = self.corpus.source_of(self.places)
         return {source.name: found == n for n, source in enumerate(self.corpus.sources)}
 
-    def examples(self, start: int, stop: int) -> list[Example]:
-        return self.corpus.examples(self.places[start:stop])
+    @property
+    def token_hashes(self) -> np.ndarray:
+        """[examples], as `Example.token_hash`. A bad answer's `example_hash` is one bit off."""
+        index = self.index
+        return index["example_hash"] ^ ~index["is_good"]
+
+    def examples(self, which: slice | np.ndarray | None = None) -> list[Example]:
+        return self.corpus.examples(self.places if which is None else self.places[which])
 
 
 def whole(corpus: Corpus) -> Subset:
@@ -94,7 +100,7 @@ class Stream:
         hashes = self.subset.corpus.index["prompt_hash"]
         return {h: n for n in range(last, 0, -1) for h in hashes[self.places(n)].tolist()}
 
-    def met(self, steps: int) -> np.ndarray:
+    def indices_seen(self, steps: int) -> np.ndarray:
         """The places that so many steps draw, each once."""
         last = steps if self.weights else min(steps, self.steps_per_epoch)
         drawn = np.concatenate([self.places(step) for step in range(1, last + 1)])

@@ -1,17 +1,28 @@
 """Conversations: reading them in their many spellings, and splitting off the last answer."""
 
 import json
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from orpo_exp.data.rows import ROLE_OF, Message, Sample, as_structure, as_text, with_numbers
+from orpo_exp.data.rows import (
+    MAX_TURNS,
+    ROLE_OF,
+    Answer,
+    Message,
+    RefusedRow,
+    Sample,
+    as_structure,
+    as_text,
+    with_numbers,
+)
 from orpo_exp.data.tools import read_calls
 from orpo_exp.errors import SkipRow
 
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _CONTENT_FIELDS = ("content", "value", "text", "parts")
-_WEIGHT_FIELDS = ("weight", "train", "training", "loss")  # OpenAI's, Axolotl's two and ms-swift's.
+_TRAINING_FLAGS = ("train", "training", "loss")  # Axolotl's two, and ms-swift's.
 _LABEL_ON_ITS_LINE = re.compile(r"(?:^|\n)[ \t]*(Human|Assistant):")
 _LABEL_ANYWHERE = re.compile(r"(?:^|\s)(Human|Assistant):")
 _LEADING_LABELS = re.compile(r"(?:\s*(?:Human|Assistant):)+")
@@ -46,7 +57,16 @@ def is_conversation(value: Any) -> bool:
 def read_messages(value: Any, what: str) -> list[Message]:
     if isinstance(value, Mapping):
         value = value.get("messages") or [value]
+    _refuse_too_many(len(value))
     return [_read_message(item, what) for item in value]
+
+
+def _refuse_too_many(turns: int) -> None:
+    if turns > MAX_TURNS:
+        raise RefusedRow(
+            f"this conversation has {turns:,} turns, which is over the limit of {MAX_TURNS:,}. "
+            "Split it into several rows."
+        )
 
 
 def _read_message(item: Any, what: str) -> Message:
@@ -66,8 +86,8 @@ def _read_message(item: Any, what: str) -> Message:
     }
     if calls and (read := read_calls(calls, what)):
         more["tool_calls"] = read
-    if any(str(fields.get(key)).lower() in ("0", "0.0", "false") for key in _WEIGHT_FIELDS):
-        more["weight"] = 0
+    if (weight := _read_weight(fields, what)) != 1:
+        more["weight"] = weight
     if ROLE_OF[speaker] == "tool" and isinstance(content, Mapping):
         content = json.dumps(with_numbers(content), ensure_ascii=False)
     if isinstance(content, list):
@@ -78,6 +98,19 @@ def _read_message(item: Any, what: str) -> Message:
     if content is None and more.keys() & {"tool_calls", *REASONING_FIELDS}:
         content = ""
     return turn(ROLE_OF[speaker], as_text(content, f"a message of {what}")) | more
+
+
+def _read_weight(fields: Mapping[str, Any], what: str) -> float:
+    if any(str(fields.get(key)).lower() in ("0", "0.0", "false") for key in _TRAINING_FLAGS):
+        return 0.0
+    text = str(fields.get("weight", 1)).strip().lower()
+    try:
+        weight = float({"true": "1", "false": "0", "": "1", "nan": "1"}.get(text, text))
+    except ValueError:
+        weight = math.nan
+    if not 0 <= weight < math.inf:
+        raise SkipRow(f"a message of {what} has the weight '{text[:40]}', not a number from 0 up")
+    return weight
 
 
 def _read_part(part: Any, what: str) -> tuple[str, bool]:
@@ -115,11 +148,17 @@ def reasoning_of(message: Message) -> str:
     return "\n\n".join(dict.fromkeys(message[key] for key in REASONING_FIELDS if message.get(key)))
 
 
+def as_answer(message: Message) -> Answer:
+    calls, weight = message.get("tool_calls", []), message.get("weight", 1.0)
+    return Answer(message["content"], reasoning_of(message), calls, weight=weight)
+
+
 def read_transcript(text: str, notes: list[str]) -> list[Message]:
     """Turns from `Human:` / `Assistant:` text. The last one is empty if the text awaits it."""
     pieces = _LABEL_ON_ITS_LINE.split(text)
     if len(pieces) <= 3:  # All on one line.
         pieces = _LABEL_ANYWHERE.split(text)
+    _refuse_too_many(len(pieces) // 2)
     preamble = pieces[0].strip().removeprefix("System:").strip()
     turns = [turn("system", preamble)] if preamble else []
     for label, content in zip(pieces[1::2], pieces[2::2], strict=True):
@@ -134,12 +173,16 @@ def read_transcript(text: str, notes: list[str]) -> list[Message]:
 
 
 def make_sample(
-    prompt: Any, answers: dict[str, Any], system: str = "", keep_strings: bool = False
+    prompt: Any,
+    answers: dict[str, Any],
+    system: str = "",
+    keep_strings: bool = False,
+    every_turn: bool = False,
 ) -> Sample:
     """Make sense of a prompt (None if implicit) and its answers, each text or messages.
 
     `answers` is by the name that a reason should use, the better one first. With `keep_strings`,
-    transcripts stay text.
+    transcripts stay text. With `every_turn`, a lone conversation need not end with an answer.
     """
     values = list(answers.values())
     whole_transcripts = all(isinstance(v, str) and is_conversation(v) for v in values)
@@ -161,40 +204,43 @@ def make_sample(
         for what, value in answers.items()
     ]
     if len(conversations) == 1:
-        conversations = [_up_to_last_trained(conversations[0], notes)]
+        conversations = [_up_to_last_trained(conversations[0], every_turn, notes)]
     if any(conversation[-1].get("weight") == 0 for conversation in conversations):
         raise SkipRow("the answer has the weight 0")
     shared = conversations[0][:-1]
     if any(conversation[:-1] != shared for conversation in conversations):
         raise SkipRow("the two conversations differ before their last turn")
-    texts = []
+    endings = []
     for what, conversation in zip(answers, conversations, strict=True):
         if conversation[-1]["role"] != "assistant":
             raise SkipRow(f"{what} does not end with the assistant's turn")
         text = conversation[-1]["content"]
         if in_transcript:
             text = _transcript_answer(text if whole_transcripts else opening + text, what)
-        texts.append(text)
+        endings.append(as_answer(conversation[-1])._replace(text=text))
 
     if shared:
         history = _join(history, shared)
     if history is None:
         raise SkipRow("the row has no prompt")
-    rejected = texts[1] if len(texts) > 1 else None
     is_chat = any(map(is_messages, values))
-    sample = Sample(history, texts[0], rejected, system, is_chat, tuple(set(notes)))
-    extras = tuple(
-        {"reasoning": reasoning_of(turns[-1]), "tool_calls": turns[-1].get("tool_calls", [])}
-        for turns in conversations
-    )
-    return sample._replace(extras=extras) if any(any(e.values()) for e in extras) else sample
+    return Sample(history, tuple(endings), system, is_chat, notes=tuple(dict.fromkeys(notes)))
 
 
-def _up_to_last_trained(turns: list[Message], notes: list[str]) -> list[Message]:
-    trained = [n for n, x in enumerate(turns) if x["role"] == "assistant" and x.get("weight") != 0]
-    if turns[-1].get("weight") != 0 or not trained:
+def is_trained(message: Message) -> bool:
+    return message["role"] == "assistant" and message.get("weight") != 0
+
+
+def _up_to_last_trained(turns: list[Message], every_turn: bool, notes: list[str]) -> list[Message]:
+    trained = [place for place, message in enumerate(turns) if is_trained(message)]
+    if not trained or is_trained(turns[-1]):
         return turns
-    notes.append("ended in turns of weight 0, which were left out")
+    if turns[-1].get("weight") == 0:
+        notes.append("ended in turns of weight 0, which were left out")
+    elif every_turn:
+        notes.append("ended in turns with no answer, which were left out")
+    else:
+        return turns
     return turns[: trained[-1] + 1]
 
 
@@ -244,5 +290,5 @@ def _split_transcript_text(texts: list[str], system: str) -> Sample:
     ends = [text.rindex("Assistant:") + len("Assistant:") for text in texts]
     if len({text[:end] for text, end in zip(texts, ends, strict=True)}) > 1:
         raise SkipRow("the two conversations differ before their last turn")
-    chosen, *rejected = (text[ends[0] :] for text in texts)
-    return Sample(texts[0][: ends[0]], chosen, rejected[0] if rejected else None, system)
+    answers = tuple(Answer(text[ends[0] :]) for text in texts)
+    return Sample(texts[0][: ends[0]], answers, system)

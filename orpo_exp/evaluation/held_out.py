@@ -1,26 +1,27 @@
-"""The hook that evaluates on the held-out pairs, and writes what it finds."""
+"""The hook that evaluates on the held-out examples, and writes what it finds."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from orpo_exp.evaluation.examiner import Examiner
+from orpo_exp.evaluation.evaluator import Evaluator
 from orpo_exp.evaluation.judges.find import judge_identity
 from orpo_exp.evaluation.quality import answer_metrics
 from orpo_exp.parallel import hosts
 from orpo_exp.parallel.stopping import StopRequested
 from orpo_exp.storage.memo import NO_MEMO, Memo
 from orpo_exp.storage.run_folder import SAMPLES_FILE, RunFolder, scores_file
+from orpo_exp.storage.score_lines import OUR_KEYS
 from orpo_exp.training.loop import Hook, Loop, recurs
-from orpo_exp.training.state import TrainState
+from orpo_exp.training.trainer import Trainer
 
 _SHOWN = ("step", "prompt", "answer", "reward")
 
 
 @dataclass
 class Evaluation(Hook):
-    examiner: Examiner
+    evaluator: Evaluator
     folder: RunFolder
     log_table: Callable[[str, int, list[dict[str, Any]]], None]
     start_memo: Memo  # For the starting weights.
@@ -32,24 +33,24 @@ class Evaluation(Hook):
             self.after_step(loop)
 
     def needs_state(self, step: int) -> bool:
-        return recurs(step, self.examiner.config.train.eval_every)
+        return recurs(step, self.evaluator.config.train.eval_every)
 
     def after_step(self, loop: Loop) -> None:
-        if loop.step and not loop.is_due(self.examiner.config.train.eval_every):
+        if loop.step and not loop.is_due(self.evaluator.config.train.eval_every):
             return
         metrics = None
         with _ending_the_run_on_error(loop):
-            metrics = self.evaluate(loop.state)
+            metrics = self.evaluate(loop.trainer)
         if metrics is not None:
             loop.report("eval", metrics)
             self.folder.update_summary(eval={"step": loop.step, **metrics})
 
     def _judge_again(self) -> None:
         """Under another judge, or a mended one, a run's earlier answers get new verdicts too."""
-        folder, wanted = self.folder, judge_identity(self.examiner.config)
-        if self.examiner.judge is None or wanted == folder.summary.judge:
+        folder, wanted = self.folder, judge_identity(self.evaluator.config)
+        if self.evaluator.judge is None or wanted == folder.summary.judge:
             return
-        if lines := self.examiner.judged(folder.read_lines(SAMPLES_FILE)):
+        if lines := self.evaluator.judged(folder.read_lines(SAMPLES_FILE)):
             folder.write_lines(SAMPLES_FILE, lines)
             for step, metrics in folder.evaluations().items():
                 if own := [line for line in lines if line["step"] == step and "stopped" in line]:
@@ -59,20 +60,21 @@ class Evaluation(Hook):
             folder.rewrite_metrics()
         folder.update_summary(judge=wanted)
 
-    def evaluate(self, state: TrainState) -> dict[str, float]:
-        step, folder = int(state.step), self.folder
+    def evaluate(self, trainer: Trainer) -> dict[str, float]:
+        step, folder = trainer.steps_started, self.folder
         memo = NO_MEMO if step else self.start_memo
-        metrics, scores, answers = self.examiner.measure(state.weights, step, memo)
+        metrics, lines, answers = self.evaluator.measure(trainer, step, memo)
         if answers:
             steps = folder.evaluations().keys() - {step}
             earlier = [line for line in folder.read_lines(SAMPLES_FILE) if line["step"] in steps]
             folder.write_lines(SAMPLES_FILE, earlier + answers)
             shown = [{key: line[key] for key in _SHOWN if key in line} for line in answers]
             self.log_table("samples", step, shown)
-        lines = self.examiner.lines(scores)
         folder.write_lines(scores_file(step), lines)
         if worst := [line for line in lines if "prompt" in line]:
-            self.log_table("worst_pairs", step, worst)
+            # A row's other columns may be private, so they stay in the folder.
+            ours = [{key: x for key, x in line.items() if key in OUR_KEYS} for line in worst]
+            self.log_table("worst_pairs", step, ours)
         return metrics
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from orpo_exp.data.cache import Corpus
 from orpo_exp.data.stream import Subset
-from orpo_exp.types import Example
+from orpo_exp.trees.example import Example
 
 
 @dataclass(frozen=True)
@@ -18,26 +18,20 @@ class Labels:
     ids: list[np.ndarray]
     prompt_room: int
 
-    def __len__(self) -> int:
-        return len(self.texts) * self._pairs_a_text
-
-    @property
-    def _pairs_a_text(self) -> int:
-        return -(-len(self.ids) // 2)
-
     @property
     def longest(self) -> np.ndarray:
         """[1, 3], lengths that no example exceeds."""
         return np.array([[self.texts.index["lengths"][:, 0].max(), *[max(map(len, self.ids))] * 2]])
 
-    def examples(self, start: int, stop: int) -> list[Example]:
-        found = []
-        for number in range(start, stop):
-            text, pair = divmod(number, self._pairs_a_text)
-            prompt = self.texts.examples(text, text + 1)[0].prompt_ids[-self.prompt_room :]
-            second = self.ids[min(2 * pair + 1, len(self.ids) - 1)]
-            found.append(Example(prompt, self.ids[2 * pair], second))
-        return found
+    def examples(self) -> list[Example]:
+        last = len(self.ids) - 1
+        return [
+            Example.of(
+                text.prompt_ids[-self.prompt_room :], self.ids[at], self.ids[min(at + 1, last)]
+            )
+            for text in self.texts.examples()
+            for at in range(0, len(self.ids), 2)
+        ]
 
     def accuracy(self, sums: np.ndarray) -> float:
         """`sums` is [examples, 2], the labels' summed log-probabilities."""

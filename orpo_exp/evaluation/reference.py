@@ -1,73 +1,102 @@
-"""The starting model's scores, for losses such as DPO. Taken once, so no second model is held."""
+"""Takes a run's reference scores before it trains, and keeps them in its folder."""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
+import jax
 import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
-from orpo_exp.console import say
+from orpo_exp.console import progress_bar, say
 from orpo_exp.data.stream import Stream, Subset, whole
-from orpo_exp.evaluation.scores import score_subset, sums
+from orpo_exp.losses import LossConfig
 from orpo_exp.parallel import hosts
-from orpo_exp.storage.memo import NO_MEMO, Memo
+from orpo_exp.parallel.stopping import stop_if_asked
+from orpo_exp.storage import upgrade
+from orpo_exp.storage.memo import Memo
 from orpo_exp.storage.paths import replacing
 from orpo_exp.storage.run_folder import REFERENCE_FILE, RunFolder
-from orpo_exp.training.layout import Layout
-from orpo_exp.types import Weights
+from orpo_exp.training.reference import Reference, mismatched
+from orpo_exp.trees.example import Example
+
+_AT_ONCE = 64  # Examples for each device of the job.
 
 
-class Reference(NamedTuple):
-    """Each is [a corpus's examples, 2]: both answers' summed log-probabilities, or NaN."""
-
-    train: np.ndarray
-    held_out: np.ndarray
-
-
-def reference_scores(
+def score_for_run(
+    reference: Reference,
     folder: RunFolder,
     stream: Stream,
     total_steps: int,
     held_out: Subset,
-    load: Callable[[], tuple[Layout, Weights]],
+    loss: LossConfig,
+    window: int,
     memo: Memo,
-) -> Reference:
-    """Scores what the run will meet and the folder lacks. `load` gives the reference model."""
-    trained = Subset(stream.subset.corpus, np.sort(stream.met(total_steps)))
+) -> None:
+    """All that the run will meet and the folder lacks. The model is then released."""
+    trained = Subset(stream.subset.corpus, np.sort(stream.indices_seen(total_steps)))
     with hosts.together("reference read"):  # All have read before process 0 writes.
-        known = _stored(folder) or Reference(
-            *(np.full((len(s.corpus), 2), np.nan, np.float32) for s in (trained, held_out))
-        )
-    stored = [scores.copy() for scores in known]
-    shared = memo.of("reference", whole(trained.corpus).digest)
-    if earlier := shared.read():  # Another seed meets other pairs, so each trial adds its own.
-        np.copyto(known.train, np.array(earlier, np.float32), where=np.isnan(known.train))
-    start = None
-    for scores, subset in zip(known, (trained, held_out), strict=True):
-        missing = Subset(subset.corpus, subset.places[np.isnan(scores[subset.places, 0])])
-        if len(missing):
-            if subset is trained:
-                say(f"Scoring {len(missing):,} pairs with the reference model.")
-            start = start or load()
-            own = NO_MEMO if subset is trained else memo  # Step 0 scores the held-out ones too.
-            scores[missing.places] = sums(score_subset(*start, missing, "Reference", own))
-            if subset is trained:
-                shared.write(scores.tolist())
-    if not all(np.array_equal(*both, equal_nan=True) for both in zip(known, stored, strict=True)):
-        folder.write(REFERENCE_FILE, lambda file: _store(known, file))
-    return known
+        reference.known = _stored(folder, trained, held_out)
+    stored = len(reference.known)
+    memo = memo.of("reference", whole(trained.corpus).digest)
+    # Another seed meets other examples, so each trial adds its own.
+    earlier = {int(key): np.array(x, np.float32) for key, x in (memo.read() or {}).items()}
+    reference.known = earlier | reference.known
+
+    known = np.array(list(reference.known), np.uint64)
+    missing = Subset(trained.corpus, trained.places[~np.isin(trained.token_hashes, known)])
+    if len(missing):
+        say(f"Scoring {len(missing):,} examples with the reference model.")
+    stride = _AT_ONCE * jax.device_count()
+    with progress_bar(
+        "Reference", "examples", total=len(missing), leave=False, disable=None
+    ) as bar:
+        for start in range(0, len(missing), stride):
+            stop_if_asked()
+            bar.update(len(reference.attach(missing.examples(slice(start, start + stride)))))
+    if loss.needs_kl:  # Each step has its own pairings of prompts with others' answers.
+        waiting: list[Example] = []
+        for step in progress_bar(
+            "Baselines", "steps", iterable=range(1, total_steps + 1), leave=False, delay=1
+        ):
+            waiting += mismatched(stream.batch(step), loss.unit, window)
+            if len(waiting) >= stride or step == total_steps:
+                stop_if_asked()
+                reference.attach(waiting)
+                waiting = []
+    score_for_evaluation(reference, held_out, loss, window)
+
+    if len(reference.known) > len(earlier) and memo.folder is not None:
+        memo.write({key: values.tolist() for key, values in reference.known.items()})
+    if len(reference.known) > stored:
+        folder.write(REFERENCE_FILE, lambda file: _store(reference.known, file))
 
 
-def _store(reference: Reference, file: Path) -> None:
+def score_for_evaluation(
+    reference: Reference, subset: Subset, loss: LossConfig, window: int
+) -> None:
+    """The model is then released, so that only one is held at a time."""
+    examples = subset.examples()
+    if loss.needs_kl:
+        examples += mismatched(examples, loss.unit, window)
+    reference.attach(examples, "Reference")
+    reference.release()
+
+
+def _store(known: dict[int, np.ndarray], file: Path) -> None:
+    arrays = {
+        "hashes": np.array(list(known), np.uint64),
+        "ends": np.cumsum([len(values) for values in known.values()], dtype=np.int64),
+        "values": np.concatenate(list(known.values())),
+    }
     with replacing(file, "wb") as stream:
-        stream.write(save(reference._asdict()))
+        stream.write(save(arrays))
 
 
-def _stored(folder: RunFolder) -> Reference | None:
+def _stored(folder: RunFolder, trained: Subset, held_out: Subset) -> dict[int, np.ndarray]:
     try:
-        stored = load((folder.path / REFERENCE_FILE).read_bytes())
+        arrays = load((folder.path / REFERENCE_FILE).read_bytes())
     except (FileNotFoundError, SafetensorError):
-        return None
-    return Reference(**{name: values.copy() for name, values in stored.items()})
+        return {}
+    arrays = upgrade.reference_scores(arrays, trained.corpus.index, held_out.corpus.index)
+    values = np.split(arrays["values"], arrays["ends"][:-1])
+    return dict(zip(arrays["hashes"].tolist(), values, strict=False))

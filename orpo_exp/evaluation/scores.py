@@ -1,129 +1,147 @@
-"""Scoring examples. Every example counts once, whatever the batch size."""
+"""A model's figures on some examples. Each counts by its weight, whatever the batch size."""
 
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from orpo_exp.console import progress_bar
 from orpo_exp.data.stream import Subset
 from orpo_exp.evaluation.labels import Labels
-from orpo_exp.losses import Hyperparams, LossConfig, loss_shares, pair_metrics
-from orpo_exp.parallel.stopping import stop_if_asked
+from orpo_exp.evaluation.lines import pair_figures, score_lines
+from orpo_exp.losses import Hyperparams, LossConfig, groups
+from orpo_exp.losses.groups import AnswerScores, Groups
+from orpo_exp.losses.shares import weighted_shares
 from orpo_exp.storage.memo import NO_MEMO, Memo
-from orpo_exp.training.layout import Layout, join_scores
-from orpo_exp.types import Example, Metrics, Scores, Totals, Weights
+from orpo_exp.storage.score_lines import CATEGORY, Line
+from orpo_exp.training.packed.pack import power_of_two
+from orpo_exp.training.packed.score import Scored, Scorer
+from orpo_exp.training.trainer import Trainer
+from orpo_exp.trees.example import REFERENCE, Example
+from orpo_exp.trees.needs import Unit
+from orpo_exp.types import Array, Metrics, Totals, Weights
 
-_PAIRS_AT_ONCE = 64  # For each device. Enough to pack well, and few enough to plan quickly.
-
-
-def score_all(
-    layout: Layout,
-    weights: Weights,
-    count: int,
-    examples: Callable[[int, int], list[Example]],
-    label: str = "Evaluating",
-    memo: Memo = NO_MEMO,
-) -> Scores:
-    """`examples(start, stop)` gives them a part at a time. `memo` is for these and the weights."""
-    if stored := memo.read():
-        return Scores(**{name: np.array(*value) for name, value in stored.items()})  # type: ignore[arg-type]
-    parts, stride = [], _PAIRS_AT_ONCE * layout.devices
-    # `disable=None` keeps a bar inside the training bar out of log files.
-    with progress_bar(label, "pairs", total=count, leave=False, disable=None) as bar:
-        for start in range(0, count, stride):
-            stop_if_asked()
-            some = examples(start, min(start + stride, count))
-            parts.append(layout.score(weights, some))
-            bar.update(len(some))
-    scores = join_scores(parts)
-    if memo.folder is not None:
-        arrays = {name: np.asarray(x) for name, x in scores._asdict().items() if x is not None}
-        memo.write({name: (x.tolist(), x.dtype.name) for name, x in arrays.items()})
-    return scores
+_AT_ONCE = 256  # Examples that the loss takes in one call.
+_OF_PARTS = ("pair_accuracy", "logps/chosen", "logps/rejected")  # For a source or a category.
 
 
-def score_subset(
-    layout: Layout, weights: Weights, subset: Subset, label: str, memo: Memo = NO_MEMO
-) -> Scores:
-    return score_all(layout, weights, len(subset), subset.examples, label, memo.of(subset.digest))
+class Evaluated(NamedTuple):
+    metrics: dict[str, float]
+    lines: list[Line]
 
 
 def evaluate(
-    layout: Layout,
-    weights: Weights,
-    subset: Subset,
-    beta: float,
-    reference: np.ndarray | None,
-    labels: Labels | None,
-    memo: Memo = NO_MEMO,
-) -> tuple[dict[str, float], Scores]:
-    """The metrics of the subset taken as one step, and its scores in order.
+    trainer: Trainer, subset: Subset, labels: Labels | None, memo: Memo = NO_MEMO
+) -> Evaluated:
+    """The metrics of the subset taken as one step. `memo` is for the trainer's weights."""
+    began, corpus = time.perf_counter(), subset.corpus
+    examples = trainer.with_reference(subset.examples())
+    scored = _score(trainer, examples, "Evaluating", memo.of(subset.digest))
+    by_source: dict[str, list[Line]] = defaultdict(list)
+    by_category: dict[str, list[Line]] = defaultdict(list)
+    lines = []
+    for place, source, example, own in zip(
+        subset.places, corpus.source_of(subset.places), examples, scored, strict=True
+    ):
+        prompt_hash, cells = int(corpus.index["prompt_hash"][place]), corpus.cells(place)
+        lines += (found := score_lines(example, own, corpus.origin(place), prompt_hash, cells))
+        if len(corpus.sources) > 1:
+            by_source[f"sources/{corpus.sources[source].name}"] += found
+        if CATEGORY in corpus.sources[source].facts.extras:
+            by_category[f"categories/{cells[CATEGORY]}"] += found
 
-    Without `reference`, these weights are their own, as at the start of a run.
-    """
-    began, lengths = time.perf_counter(), subset.index["lengths"]
-    scores = score_subset(layout, weights, subset, "Evaluating", memo)
-    if layout.loss.needs_reference:
-        scores = scores._replace(reference=sums(scores) if reference is None else reference)
-    has_rejected = lengths[:, 2] > 0
-    paired = (has_rejected, layout.totals(lengths[has_rejected])) if has_rejected.any() else None
-    measure = layout.programs.get(_jit_metrics, layout.loss.compiled_part)
-    metrics = measure(scores, layout.totals(lengths), layout.loss.hyperparams(beta), paired)
-    found = {name: float(value) for name, value in metrics.items()}
-    if len(subset.corpus.sources) > 1:
-        found |= _by_source(subset, scores, has_rejected)
+    metrics, of_pairs = _loss_metrics(trainer, examples, scored), pair_figures(lines)
+    # A loss on verdicts has its own means, over all the good answers and all the bad ones.
+    metrics = of_pairs | metrics if trainer.loss.unit == Unit.VERDICT else metrics | of_pairs
+    for part, own_lines in (*by_source.items(), *sorted(by_category.items())):
+        figures = pair_figures(own_lines, with_lone_answers=True)
+        metrics |= {f"{part}/{name}": figures[name] for name in _OF_PARTS if name in figures}
     if labels is not None:
-        memo = memo.of("labels", subset.digest, subset.corpus.fingerprint, len(labels))
-        every_label = score_all(layout, weights, len(labels), labels.examples, "Classifying", memo)
-        found["classification_accuracy"] = labels.accuracy(sums(every_label))
+        memo = memo.of("labels", subset.digest, corpus.fingerprint, len(labels.ids))
+        sums = [own.sums for own in _score(trainer, labels.examples(), "Classifying", memo)]
+        metrics["classification_accuracy"] = labels.accuracy(np.array(sums))
     seconds = time.perf_counter() - began
-    return found | {"seconds": seconds, "pairs_per_second": len(subset) / seconds}, scores
+    speed = {"seconds": seconds, "pairs_per_second": trainer.count_pairs(examples) / seconds}
+    return Evaluated(metrics | speed, lines)
 
 
-def retain_nll(layout: Layout, weights: Weights, text: Subset, memo: Memo = NO_MEMO) -> float:
+def retain_nll(scorer: Scorer, weights: Weights, text: Subset) -> float:
     """The mean negative log-likelihood of a token."""
-    scores = score_subset(layout, weights, text, "Scoring text", memo)
-    return float(-sums(scores)[:, 0].sum(dtype=np.float64) / scores.lengths[:, 0].sum())
+    scored = scorer.score(weights, text.examples(), "Scoring text")
+    return -sum(own.sums[0] for own in scored) / int(text.index["lengths"][:, 1].sum())
 
 
-def _by_source(subset: Subset, scores: Scores, has_rejected: np.ndarray) -> dict[str, float]:
-    found: dict[str, float] = {}
-    chosen, rejected = scores.chosen_logps, scores.rejected_logps
-    for name, own in subset.by_source().items():
-        pairs = own & has_rejected
-        means = {"pair_accuracy": (chosen > rejected)[pairs], "logps/chosen": chosen[own]}
-        means["logps/rejected"] = rejected[pairs]
-        found |= {f"sources/{name}/{k}": float(x.mean()) for k, x in means.items() if len(x)}
-    return found
+def _score(trainer: Trainer, examples: Sequence[Example], label: str, memo: Memo) -> list[Scored]:
+    if stored := memo.read():
+        return [Scored([np.array(x, np.float32) for x in own], *rest) for own, *rest in stored]
+    scored = trainer.score(examples, label)
+    if memo.folder is not None:
+        memo.write([([x.tolist() for x in own], *rest) for own, *rest in scored])
+    return scored
 
 
-def _jit_metrics(loss: LossConfig) -> Any:
-    def held_out_metrics(
-        scores: Scores, totals: Totals, hyperparams: Hyperparams, paired: tuple | None
+def _loss_metrics(
+    trainer: Trainer, examples: Sequence[Example], scored: Sequence[Scored]
+) -> dict[str, float]:
+    """With no reference model, the weights are their own, as at the start of a run."""
+    loss, counts = trainer.loss, trainer.count(examples)
+    if trainer.reference is None:
+        both = zip(examples, scored, strict=True)
+        examples = [example.with_answer_column(REFERENCE, own.answers) for example, own in both]
+    totals, hyperparams = (
+        groups.step_totals(counts, loss),
+        loss.hyperparams(trainer.config.loss.beta),
+    )
+    measure = trainer.layout.programs.get(_jit_shares, loss.compiled_part)
+    sums: dict[str, float] = defaultdict(float)
+    for start in range(0, len(examples), _AT_ONCE):
+        some = slice(start, start + _AT_ONCE)
+        shares = measure(*_as_arrays(loss, examples[some], scored[some]), totals, hyperparams)
+        for name, share in shares.items():
+            sums[name] += float(share)
+    return trainer.as_metrics(sums, counts)
+
+
+def _as_arrays(
+    loss: LossConfig, examples: Sequence[Example], scored: Sequence[Scored]
+) -> tuple[AnswerScores, Groups, np.float32, np.float32]:
+    """What a packed row gives on the device. Sizes are rounded up, so that few are compiled."""
+    nll_sum = correct = 0.0
+    group_count = 0
+    for example, own in zip(examples, scored, strict=True):
+        own_groups = groups.groups_of(example, loss.unit)
+        weights = groups.nll_weights(example, own_groups)
+        nll_sum -= np.dot(weights, own.context + own.sums)
+        correct += np.dot(weights[len(example.context) :], own.correct)
+        group_count += len(own_groups)
+
+    sizes = [len(answer.ids) for example in examples for answer in example.answers]
+    longest = power_of_two(max(sizes))
+    sums, lengths = np.zeros((2, power_of_two(len(sizes))), np.float32)
+    sums[: len(sizes)], lengths[: len(sizes)] = [x for own in scored for x in own.sums], sizes
+    tokens = None
+    if loss.needs_tokens:
+        tokens = np.zeros((len(sums), longest), np.float32)
+        for place, values in enumerate(answer for own in scored for answer in own.answers):
+            tokens[place, : len(values)] = values
+    most = max(len(example.answers) for example in examples) if loss.unit == Unit.RANKING else 2
+    shape = groups.group_shape(loss, power_of_two(group_count), power_of_two(most), longest)
+    packed = groups.pack_groups(examples, loss.unit, shape)
+    return AnswerScores(sums, lengths, tokens), packed, np.float32(nll_sum), np.float32(correct)
+
+
+def _jit_shares(loss: LossConfig) -> Any:
+    def held_out_shares(
+        answers: AnswerScores,
+        packed: Groups,
+        nll_sum: Array,
+        correct: Array,
+        totals: Totals,
+        hyperparams: Hyperparams,
     ) -> Metrics:
-        metrics = loss_shares(loss, scores, totals, hyperparams)
-        if paired is not None:
-            metrics |= pair_metrics(scores._replace(is_pair=paired[0]), paired[1])
-        return metrics
+        scores = groups.gather(answers, packed, nll_sum, correct)
+        return weighted_shares(loss, scores, packed.weights, totals, hyperparams)
 
-    return jax.jit(held_out_metrics)
-
-
-def sums(scores: Scores) -> np.ndarray:
-    """[pairs, 2], each answer's summed log-probability."""
-    return np.stack([scores.chosen_logps, scores.rejected_logps], axis=1) * scores.lengths
-
-
-def score_lines(subset: Subset, scores: Scores) -> Iterator[dict[str, Any]]:
-    for at, place in enumerate(subset.places):
-        chosen, rejected = subset.corpus.index["lengths"][place, 1:].tolist()
-        yield subset.corpus.origin(place) | {
-            "prompt_id": f"{subset.corpus.index['prompt_hash'][place]:016x}",
-            "logps/chosen": float(scores.chosen_logps[at]),
-            "logps/rejected": float(scores.rejected_logps[at]) if rejected else None,
-            "tokens/chosen": chosen,
-            "tokens/rejected": rejected,
-        }
+    return jax.jit(held_out_shares)

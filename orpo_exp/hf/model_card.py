@@ -6,6 +6,7 @@ from orpo_exp.hf.folder import LINEAGE_FILE, ModelFolder
 from orpo_exp.kernels.quantized import STORED_AS
 from orpo_exp.storage.paths import read_json
 from orpo_exp.storage.run_folder import RunFolder
+from orpo_exp.storage.summary import StartingModel, TemplateTokens
 
 CARD_FILE = "README.md"
 
@@ -19,26 +20,40 @@ def earlier_stages(model: ModelFolder) -> list[dict[str, Any]]:
 def lineage(folder: RunFolder, step: int) -> list[dict[str, Any]]:
     """Every run from the first weights to this checkpoint, oldest first."""
     config, summary, evaluations = folder.read_config(), folder.summary, folder.evaluations()
-    stage = {
-        "start": summary.model.as_dict(),
-        "data": config["data"]["path"],
-        "template_args": config["data"].get("template_args", {}),
-        "examples": summary.split.train,
-        "steps": step,
-        "batch_size": config["train"]["batch_size"],
-        "lora_rank": config["model"]["lora"]["rank"],
-        "loss": config["loss"],
-        "optim": config["optim"],
-        "before": evaluations.get(0, {}),
-        "after": evaluations.get(step, {}),
-        "evaluated": summary.split.evaluated,
-        "template_tokens": summary.template_tokens and summary.template_tokens.as_dict(),
-    }
+    stage = describe_stage(
+        config, summary.model, summary.template_tokens, summary.split.train, step
+    )
+    stage |= {"before": evaluations.get(0, {}), "after": evaluations.get(step, {})}
+    stage["evaluated"] = summary.split.evaluated
     if summary.unquantised and summary.unquantised["step"] == step:
         stage |= {when: summary.unquantised[when] for when in ("before", "after")}
     elif config["model"]["lora"].get("frozen_dtype") in STORED_AS:
         stage["evaluated"] += " (quantised model)"
     return [*summary.earlier_stages, stage]
+
+
+def describe_stage(
+    config: dict[str, Any],
+    start: StartingModel,
+    tokens: TemplateTokens | None,
+    examples: int,
+    steps: int,
+) -> dict[str, Any]:
+    """One run of a lineage, with no evaluations."""
+    return {
+        "start": start.as_dict(),
+        "data": config["data"]["path"],
+        "template_args": config["data"].get("template_args", {}),
+        "examples": examples,
+        "steps": steps,
+        "batch_size": config["train"]["batch_size"],
+        "lora_rank": config["model"]["lora"]["rank"],
+        "loss": config["loss"],
+        "optim": config["optim"],
+        "before": {},
+        "after": {},
+        "template_tokens": tokens and tokens.as_dict(),
+    }
 
 
 def model_card(stages: list[dict[str, Any]], model: ModelFolder) -> str:

@@ -23,7 +23,7 @@ from orpo_exp.types import Weights
 _CACHE_BYTES = 2 * 2**30  # On each device.
 _SLOTS = 128  # For each device that has rows of its own.
 _FEW = 8  # Up to so many answers, compiling more shapes would cost more than it saves.
-_STEPS_UNHEARD = 16
+DECODE_STEPS_PER_SYNC = 16
 _LEAST_WIDTH = 32
 
 
@@ -66,28 +66,31 @@ class Generator:
     def lower(self, count: int, width: int) -> Any:
         """The program that writes `count` answers to prompts of up to `width` tokens."""
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            blank = self._compiled.blank.eval_shape(count, width, self.settings.max_tokens)
-            return self._compiled.advance.lower(self.weights, blank, self._rules(False))
+            blank = self._compiled.init_cache.eval_shape(count, width, self.settings.max_tokens)
+            return self._compiled.decode.lower(self.weights, blank, self._rules(False))
 
     def _run(self, group: list[Request], is_few: bool, stream: bool) -> Iterator[Answer]:
         longest = max(len(request.prompt_ids) for request in group)
-        width = read_width(longest) if is_few else -(-longest // _LEAST_WIDTH) * _LEAST_WIDTH
+        width = prefill_width(longest) if is_few else -(-longest // _LEAST_WIDTH) * _LEAST_WIDTH
         count = self._slot_count(sum(len(request.samples) for request in group), width)
-        slots: Slots = self._call("blank", count, width, self.settings.max_tokens)
-        waiting, rules = self._read(group, width, is_few), self._rules(stream)
+        slots: Slots = self._call("init_cache", count, width, self.settings.max_tokens)
+        waiting, rules = self._prefill(group, width, is_few), self._rules(stream)
         holders: list[tuple[int, int] | None] = [None] * count
         while True:
             free = [slot for slot, holder in enumerate(holders) if holder is None]
             for slot, (read, place, request, sample) in zip(free, waiting, strict=False):
                 holders[slot] = name = (request.row, sample)
                 own = (np.array(name, np.uint32), self._room(request))
-                slots = self._call("admit", slots, read, place, slot, *own)
+                slots = self._call("insert", slots, read, place, slot, *own)
             if not any(holders):
                 return
             if len(holders) >= 2 * _FEW * self._rows and holders.count(None) >= 0.75 * len(holders):
                 kept = np.argsort([holder is None for holder in holders])[: len(holders) // 4]
-                slots, holders = self._call("keep", slots, kept), [holders[slot] for slot in kept]
-            slots = self._call("advance", self.weights, slots, rules)
+                slots, holders = (
+                    self._call("compact", slots, kept),
+                    [holders[slot] for slot in kept],
+                )
+            slots = self._call("decode", self.weights, slots, rules)
             room, written = jax.device_get(self._call("progress", slots.room, slots.answers))
             for slot, holder in enumerate(holders):
                 if holder and (stream or not room[slot]):
@@ -96,26 +99,28 @@ class Generator:
                     )
                     holders[slot] = holder if room[slot] else None
 
-    def _read(
+    def _prefill(
         self, group: list[Request], most: int, is_few: bool
     ) -> Iterator[tuple[Context, int, Request, int]]:
         """For each answer: some prompts as the model has read them, and its own's place there."""
         group = sorted(group, key=lambda request: -len(request.prompt_ids))
         for start in range(0, len(group), self._rows):
             some = group[start : start + self._rows]
-            width = min(most, read_width(len(some[0].prompt_ids)))
+            width = min(most, prefill_width(len(some[0].prompt_ids)))
             tokens = np.zeros((self._rows, most if is_few else width), np.int32)
             lengths = np.ones(self._rows, np.int32)
             for place, (_, ids, _) in enumerate(some):
                 tokens[place, : len(ids)], lengths[place] = ids, len(ids)
-            read = self._call("read", self.weights, tokens, lengths)
+            read = self._call("prefill", self.weights, tokens, lengths)
             for place, request in enumerate(some):
                 yield from ((read, place, request, sample) for sample in request.samples)
 
     def _slot_count(self, answers: int, width: int) -> int:
         if self.settings.batch_size or answers <= _FEW:
             return min(answers, self.settings.batch_size or answers)
-        one = jax.tree.leaves(self._compiled.blank.eval_shape(1, width, self.settings.max_tokens))
+        one = jax.tree.leaves(
+            self._compiled.init_cache.eval_shape(1, width, self.settings.max_tokens)
+        )
         size = sum(math.prod(x.shape) * x.dtype.itemsize for x in one) / self.mesh.shape["tensor"]
         waves = -(-answers // (self._rows * max(1, min(_SLOTS, int(_CACHE_BYTES / size)))))
         return self._rows * -(-answers // (self._rows * waves))  # So the last isn't mostly empty.
@@ -127,7 +132,10 @@ class Generator:
 
     def _rules(self, stream: bool) -> Rules:
         temperature = np.float32(self.settings.temperature) or None
-        ends, steps = np.array(self.end_ids, np.int32), np.int32(1 if stream else _STEPS_UNHEARD)
+        ends, steps = (
+            np.array(self.end_ids, np.int32),
+            np.int32(1 if stream else DECODE_STEPS_PER_SYNC),
+        )
         return Rules(
             ends, np.uint32(self.seed), temperature, np.float32(self.settings.top_p), steps
         )
@@ -145,22 +153,6 @@ class Generator:
             return getattr(self._compiled, program)(*arguments)
 
 
-def read_width(length: int) -> int:
+def prefill_width(length: int) -> int:
     """One of a few shapes that holds so many tokens."""
     return max(_LEAST_WIDTH, 2 ** (length - 1).bit_length())
-
-
-def generate(
-    programs: Programs,
-    architecture: Architecture,
-    mesh: Mesh,
-    weights: Weights,
-    prompts: Sequence[np.ndarray],
-    end_ids: Sequence[int],
-    settings: GenerateSettings,
-    seed: int = 0,
-) -> list[list[int]]:
-    """One answer to each prompt, in order."""
-    generator = Generator(programs, architecture, mesh, weights, end_ids, settings, seed)
-    requests = [Request(row, prompt) for row, prompt in enumerate(prompts)]
-    return [answer.ids for answer in sorted(generator.answers(requests))]

@@ -48,15 +48,17 @@ class Rules(NamedTuple):
 
 class SlotPrograms:
     def __init__(self, architecture: Architecture, mesh: Mesh) -> None:
-        self.read = jax.jit(partial(_read, architecture))
-        self.blank = jax.jit(partial(_blank, architecture, mesh), static_argnums=(0, 1, 2))
-        self.admit = jax.jit(_admit, donate_argnums=0)
-        self.advance = jax.jit(partial(_advance, architecture), donate_argnums=1)
-        self.keep = jax.jit(_keep)
+        self.prefill = jax.jit(partial(_prefill, architecture))
+        self.init_cache = jax.jit(
+            partial(_init_cache, architecture, mesh), static_argnums=(0, 1, 2)
+        )
+        self.insert = jax.jit(_insert, donate_argnums=0)
+        self.decode = jax.jit(partial(_decode, architecture), donate_argnums=1)
+        self.compact = jax.jit(_compact)
         self.progress = jax.jit(lambda *arrays: arrays, out_shardings=sharding(mesh))
 
 
-def _read(
+def _prefill(
     architecture: Architecture, weights: Weights, tokens: jax.Array, lengths: jax.Array
 ) -> Context:
     """`tokens`, [p, width], has filler on the right."""
@@ -79,7 +81,7 @@ def _prompt_span(lengths: jax.Array, width: int) -> tuple[tuple[jax.Array, jax.A
     return (jnp.zeros_like(places), (places < lengths[:, None]) * width), places
 
 
-def _blank(architecture: Architecture, mesh: Mesh, count: int, width: int, most: int) -> Slots:
+def _init_cache(architecture: Architecture, mesh: Mesh, count: int, width: int, most: int) -> Slots:
     """For prompts of up to `width` tokens, and answers of up to `most`."""
 
     def grown(like: Any, axis: int = 0, room: int = 0) -> jax.Array:
@@ -89,7 +91,7 @@ def _blank(architecture: Architecture, mesh: Mesh, count: int, width: int, most:
 
     zeros = jnp.zeros(count, jnp.int32)
     prompts = (architecture.shapes(mesh), jnp.zeros((count, width), jnp.int32), zeros)
-    like = jax.eval_shape(partial(_read, architecture), *prompts)
+    like = jax.eval_shape(partial(_prefill, architecture), *prompts)
     context = jax.tree.map(grown, like)
     for kind, stack in enumerate(architecture.spec.stacks):
         if stack.spec.delta is None:  # Keys and values grow with the answer, and a state doesn't.
@@ -98,7 +100,7 @@ def _blank(architecture: Architecture, mesh: Mesh, count: int, width: int, most:
     return Slots(_placed(context), jnp.zeros((count, 2), jnp.uint32), zeros, zeros, answers)
 
 
-def _admit(
+def _insert(
     slots: Slots,
     read: Context,
     prompt: jax.Array,
@@ -122,7 +124,7 @@ def _admit(
     )
 
 
-def _keep(slots: Slots, kept: jax.Array) -> Slots:
+def _compact(slots: Slots, kept: jax.Array) -> Slots:
     context = _by_row(lambda axis, x: jnp.take(x, kept, axis, mode="clip"), slots.context)
     return Slots(context, *(x[kept] for x in slots[1:]))
 
@@ -141,7 +143,7 @@ def _placed(context: Context) -> Context:
     return context._replace(past=jax.tree.map(place, context.past))
 
 
-def _advance(architecture: Architecture, weights: Weights, slots: Slots, rules: Rules) -> Slots:
+def _decode(architecture: Architecture, weights: Weights, slots: Slots, rules: Rules) -> Slots:
     """Writes tokens until an answer finishes, so that its slot can take another."""
     model, busy, each = (
         architecture.bind(*weights),

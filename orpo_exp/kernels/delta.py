@@ -4,13 +4,14 @@ Each token decays a state, corrects what it holds for the token's key, and reads
 
     state = decay * state;  state += key * rate * (value - key @ state);  out = query @ state
 
-A token continues the state of the last token that it sees. So a state starts afresh at each pair
-and forks at the end of the prompt, as the attention mask does. Two states can be open at a chunk's
-edge: the current answer's, and its prompt's, which the other answer will need.
+A token continues the state of the last token that it sees. So a state starts afresh at each tree
+and forks at each branch, as the attention mask does. Several states can be open at a chunk's edge:
+the current branch's, and one for each fork above it that has branches still to come.
 
-Shapes: r rows, h heads, c and j tokens in a chunk, k key size, v value size, y and z two states.
+Shapes: r rows, h heads, c and j tokens in a chunk, k key size, v value size, y and z open states.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -43,21 +44,22 @@ def delta_step(steps: Steps, state: jax.Array) -> tuple[jax.Array, jax.Array]:
     return matmul("rhk,rhkv->rhv", query, state)[:, None], state
 
 
-def delta_rule(steps: Steps, until: jax.Array) -> tuple[jax.Array, jax.Array]:
+def delta_rule(steps: Steps, until: jax.Array, open_states: int) -> tuple[jax.Array, jax.Array]:
     """The outputs, [r, length, h, v], and the state that a token after the row would continue.
 
-    Token i sees token j when `j <= i < until[j]`.
+    Token i sees token j when `j <= i < until[j]`. The tokens that one sees have at most
+    `open_states` different values of `until`.
     """
-    mesh = jax.sharding.get_abstract_mesh()
+    mesh, chunked = jax.sharding.get_abstract_mesh(), partial(_chunked, open_states)
     if mesh.empty or mesh.size == 1:
-        return _chunked(steps, until)
+        return chunked(steps, until)
     rows, heads = partition(mesh, ("rows", "heads"), steps.rate.shape[::2])
     each = PartitionSpec(rows, None, heads)
     given, found = (each, PartitionSpec(rows)), (each, PartitionSpec(rows, heads))
-    return jax.shard_map(_chunked, in_specs=given, out_specs=found, check_vma=False)(steps, until)
+    return jax.shard_map(chunked, in_specs=given, out_specs=found, check_vma=False)(steps, until)
 
 
-def _chunked(steps: Steps, until: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _chunked(open_states: int, steps: Steps, until: jax.Array) -> tuple[jax.Array, jax.Array]:
     rows, length, heads, key_size = steps.key.shape
     chunks = jax.tree.map(lambda x: in_blocks(x, _CHUNK).swapaxes(0, 1), (steps, until))
     count, _, size = chunks[1].shape
@@ -65,23 +67,27 @@ def _chunked(steps: Steps, until: jax.Array) -> tuple[jax.Array, jax.Array]:
     ends = jnp.minimum(starts + size, length)
 
     def open_until(edge: jax.Array) -> jax.Array:
-        """[r, z]: up to which token each of the states at this edge is seen."""
+        """[r, z]: up to which token each of the states at this edge is seen, in rising order."""
         is_open = (jnp.arange(length) < edge) & (until > edge)
-        last = jnp.where(is_open, until, 0).max(axis=1)
-        return jnp.stack([jnp.where(is_open, until, last[:, None]).min(axis=1), last], axis=1)
+        last = jnp.where(is_open, until, 0).max(axis=1, keepdims=True)
+        found = [jnp.zeros_like(last)]
+        for _ in range(open_states):
+            later = jnp.where(is_open & (until > found[-1]), until, last)
+            found.append(later.min(axis=1, keepdims=True))
+        return jnp.concatenate(found[1:], axis=1)
 
-    edges = (starts, jax.vmap(open_until)(starts), ends, jax.vmap(open_until)(ends))
-    empty = jnp.zeros((rows, 2, heads, key_size, steps.value.shape[-1]), jnp.float32)
+    edges = (starts, jax.vmap(open_until)(starts), jax.vmap(open_until)(ends))
+    empty = jnp.zeros((rows, open_states, heads, key_size, steps.value.shape[-1]), jnp.float32)
     states, outputs = jax.lax.scan(jax.checkpoint(_chunk), empty, (*chunks, *edges))
     return outputs.swapaxes(0, 1).reshape(rows, count * size, heads, -1)[:, :length], states[:, 0]
 
 
 def _chunk(states: jax.Array, inputs: tuple) -> tuple[jax.Array, jax.Array]:
-    (query, key, value, log_decay, rate), until, start, open_until, end, next_until = inputs
+    (query, key, value, log_decay, rate), until, start, open_until, next_until = inputs
     rows, size = until.shape
     places = start + jnp.arange(size)
-    # The two states that leave the chunk are those that two later tokens would read.
-    later = jnp.stack([jnp.full(rows, end), next_until[:, 1] - 1], axis=1)
+    # Each state that leaves the chunk is the one that the last token to see it would read.
+    later = next_until - 1
     readers = jnp.concatenate([jnp.tile(places, (rows, 1)), later], axis=1)[..., None]
     sees = (places <= readers) & (readers < until[:, None])  # [r, c + y, j]
     is_open = readers < open_until[:, None]

@@ -1,13 +1,12 @@
-"""Losses: pure functions from per-pair scores to a loss and its metrics.
+"""Losses: pure functions from the scores of groups of answers to a loss and its metrics.
 
     def loss(scores, totals, *, beta, **options)
 
-It returns each pair's loss, or a dict with the key "loss". A scalar in that dict is these scores'
+It returns each group's loss, or a dict with the key "loss". A scalar in that dict is these scores'
 *share* of the step's figure: a sum over them, divided by a count in `totals`. The shares of a
 step's microbatches then simply add up.
 
-The function, or its module, may set NEEDS_PAIRS (true unless set), NEEDS_REFERENCE and
-NEEDS_POSITIVE_BETA.
+The function, or its module, says what it needs with the flags that `LossConfig` reads.
 """
 
 import sys
@@ -17,23 +16,28 @@ from functools import cached_property
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from orpo_exp import registry
 from orpo_exp.config.settings import LossSettings
 from orpo_exp.errors import OrpoError, UserCodeError
-from orpo_exp.losses._shares import chosen_metrics, gains, pair_mean, pair_metrics, reward_metrics
-from orpo_exp.types import Metrics, Scores, Totals
+from orpo_exp.losses.shares import zero_metrics
+from orpo_exp.trees.example import Role
+from orpo_exp.trees.needs import Needs, Unit
 
-__all__ = ["Hyperparams", "LossConfig", "loss_shares", "pair_metrics"]
+_ROLES_BY_SCOPE = {
+    "sequence": (Role.CONTEXT, Role.TURN, Role.ANSWER),
+    "assistant": (Role.TURN, Role.ANSWER),
+    "response": (Role.ANSWER,),
+}
 
 Hyperparams = dict[str, Any]  # `beta` and numeric options. As arrays, new values compile nothing.
 
 
 @dataclass(frozen=True)
 class LossConfig:
-    """`nll_scope` is "sequence" (prompt and answer, as TRL) or "response" (the answer alone)."""
+    """`nll_scope` is "sequence" (prompt and answer, as TRL), "assistant" (each of its turns) or
+    "response" (the answer alone)."""
 
     nll_scope: str = "sequence"
     _: KW_ONLY
@@ -43,8 +47,9 @@ class LossConfig:
     function: Callable[..., Any] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        if self.nll_scope not in ("sequence", "response"):
-            raise OrpoError(f"nll_scope is {self.nll_scope!r}. Use 'sequence' or 'response'.")
+        if self.nll_scope not in _ROLES_BY_SCOPE:
+            scopes = ", ".join(_ROLES_BY_SCOPE)
+            raise OrpoError(f"nll_scope is {self.nll_scope!r}. Use one of {scopes}.")
         object.__setattr__(self, "function", registry.resolve("loss.name", self.name))
 
     @classmethod
@@ -56,14 +61,43 @@ class LossConfig:
         return self.nll_scope == "sequence"
 
     @property
-    def needs_pairs(self) -> bool:
-        return self.flag("NEEDS_PAIRS", True)
+    def in_scope(self) -> np.ndarray:
+        """[roles]: 1 for each role whose tokens the NLL covers, and otherwise 0."""
+        return np.array([role in _ROLES_BY_SCOPE[self.nll_scope] for role in Role], np.float32)
+
+    @property
+    def unit(self) -> Unit:
+        if self.flag("NEEDS_VERDICTS", False):
+            return Unit.VERDICT
+        if self.flag("NEEDS_RANKING", False):
+            return Unit.RANKING
+        return Unit.PAIR if self.flag("NEEDS_PAIRS", True) else Unit.CHOSEN
+
+    @property
+    def needs(self) -> Needs:
+        columns = self.flag("NEEDS_COLUMNS", ())
+        names = [columns] if isinstance(columns, str) else columns
+        return Needs(self.unit, self.nll_scope, tuple(names))
 
     @property
     def needs_reference(self) -> bool:
-        return self.flag("NEEDS_REFERENCE", False)
+        return self.flag("NEEDS_REFERENCE", False) or self.needs_kl
 
-    def flag(self, name: str, default: bool) -> bool:
+    @property
+    def needs_tokens(self) -> bool:
+        return self.flag("NEEDS_TOKENS", False)
+
+    @property
+    def needs_kl(self) -> bool:
+        return self.flag("NEEDS_KL", False)
+
+    @property
+    def needs_only_sums(self) -> bool:
+        """Whether a batch with no more than a chosen and a rejected answer's ids will do."""
+        needs_more = self.needs_tokens or self.needs_kl or self.needs.columns
+        return self.unit in (Unit.PAIR, Unit.CHOSEN) and not needs_more
+
+    def flag(self, name: str, default: Any) -> Any:
         module = sys.modules.get(getattr(self.function, "__module__", ""))
         return getattr(self.function, name, getattr(module, name, default))
 
@@ -93,49 +127,3 @@ class LossConfig:
         except UserCodeError:
             return arrays
         return arrays + floats
-
-
-def loss_shares(
-    config: LossConfig, scores: Scores, totals: Totals, hyperparams: Hyperparams
-) -> Metrics:
-    """The loss's own figures, and the usual metrics that it left out."""
-    setting = f"loss.name={config.name}"
-    with registry.user_code(setting, when=not registry.is_built_in("loss.name", config.name)):
-        returned = config.function(scores, totals, **{**config.options, **hyperparams})
-    found = dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
-    shapes = [scores.is_pair.shape, *[()] * isinstance(returned, Mapping)]
-    for name in ("loss", *found):
-        value: Any = found.get(name)
-        is_numeric = isinstance(value, jax.Array | np.ndarray | np.generic | float | int)
-        if not is_numeric or jnp.shape(value) not in shapes:
-            what = f"the shape {list(jnp.shape(value))}" if is_numeric else repr(value)
-            raise OrpoError(
-                f"{setting} gave {what} for '{name}'. Return each pair's loss, [pairs], without "
-                "taking a mean, or a dict of shares with the key 'loss'."
-            )
-    shares = {
-        name: pair_mean(value, scores, totals) if jnp.ndim(value) else value
-        for name, value in found.items()
-    }
-    shares = _usual_metrics(config, scores, totals, hyperparams["beta"]) | shares
-    return {name: jnp.asarray(value, jnp.float32) for name, value in shares.items()}
-
-
-def _usual_metrics(config: LossConfig, scores: Scores, totals: Totals, beta: Any) -> Metrics:
-    if not config.needs_pairs:
-        return chosen_metrics(scores, totals)
-    means = (scores.chosen_logps, scores.rejected_logps)
-    chosen, rejected = gains(scores).T if config.needs_reference else means
-    return reward_metrics(beta * chosen, beta * rejected, scores, totals, beta)
-
-
-def zero_metrics(config: LossConfig, hyperparams: Hyperparams) -> dict[str, np.float32]:
-    """A zero for each of the loss's figures, to add shares to."""
-    one, each, both = np.ones((), np.float32), np.ones(3, np.float32), np.ones((3, 2), np.float32)
-    scores = Scores(
-        -each, -each, each > 0, one, one, both, -both if config.needs_reference else None
-    )
-    shapes = jax.eval_shape(
-        lambda *arrays: loss_shares(config, *arrays), scores, Totals(one, one, one), hyperparams
-    )
-    return dict.fromkeys(shapes, np.float32(0))

@@ -10,27 +10,44 @@ from orpo_exp.config.settings import LossSettings
 from orpo_exp.config.validation import unknown_key
 from orpo_exp.console import warn
 from orpo_exp.errors import OrpoError, UserCodeError
-from orpo_exp.losses import LossConfig, loss_shares
-from orpo_exp.types import Scores, Totals
+from orpo_exp.losses import LossConfig
+from orpo_exp.losses.shares import loss_shares, made_up_scores
+from orpo_exp.types import Totals
 
 _PAIRS = 6
+# Of the built-in losses' options: the least value, and the first that is too high.
+_RANGES = dict.fromkeys(("nll_weight", "desirable_weight", "undesirable_weight"), (0, np.inf))
+_RANGES["label_smoothing"] = (0, 0.5)
 
 
-def check_loss_settings(settings: LossSettings) -> None:
-    """Against the function's signature. It starts no device."""
+def check_loss_settings(settings: LossSettings, has_margins: bool) -> None:
+    """Against the function's signature and flags. It starts no device."""
     loss, setting = LossConfig.of(settings), f"loss.name={settings.name}"
+    is_built_in = registry.is_built_in("loss.name", settings.name)
     if settings.beta == 0 and loss.flag("NEEDS_POSITIVE_BETA", False):
         raise OrpoError(f"loss.beta=0 is not valid for loss={loss.name}. Use a number above 0.")
+    if has_margins and not loss.flag("TAKES_MARGIN", False):
+        own = "Set TAKES_MARGIN = True in a loss that reads scores.margin."
+        raise OrpoError(
+            f"{setting} has no place for a margin. Leave data.columns.margin out, or use orpo, "
+            f"dpo, dpo_norm, simpo or cpo. {'' if is_built_in else own}".strip()
+        )
     parameters = dict(list(registry.parameters(loss.function).items())[2:])
     if not registry.takes(loss.function, "beta"):
         raise OrpoError(f"{setting} takes no beta. Define it as (scores, totals, *, beta).")
     for name, value in settings.options.items():
+        if name in _RANGES and not registry.takes(loss.function, name):
+            raise OrpoError(f"loss.{name} has no meaning under {setting}. Leave it out.")
         if not registry.takes(loss.function, name):
             raise unknown_key(f"loss.{name}", [f"loss.{other}" for other in parameters])
         item = parameters.get(name)
         wants_number = item and (type(item.default) is float or item.annotation == float | None)
         if wants_number and not (type(value) in (int, float) and np.isfinite(value)):
             raise OrpoError(f"loss.{name}={value} is not valid. Use a number.")
+        least, above = _RANGES.get(name, (None, None))
+        if is_built_in and above and not least <= value < above:
+            below = f", and below {above}" if above < np.inf else ""
+            raise OrpoError(f"loss.{name}={value} is not valid. Use {least} or more{below}.")
     for name, item in parameters.items():
         is_required = item.default is item.empty and item.kind not in (
             item.VAR_KEYWORD,
@@ -45,15 +62,18 @@ def check_shares(loss: LossConfig, beta: float) -> None:
     shares = partial(
         jax.jit(partial(loss_shares, loss.compiled_part)), hyperparams=loss.hyperparams(beta)
     )
-    totals, places = Totals(*np.array([_PAIRS, 90, 40], np.float32)), np.arange(_PAIRS)
+    totals, places = Totals(*np.array([_PAIRS, 90, 40, 4, 2, 0.1], np.float32)), np.arange(_PAIRS)
     try:
         whole, *parts = (
-            shares(_made_up_scores(kept, loss.needs_reference), totals)
+            shares(made_up_scores(loss, kept), totals)
             for kept in (places >= 0, places[:4] < 2, np.pad(places >= 2, (0, 3)))
         )
     except UserCodeError as error:
         if "NoneType" in str(error) or "ref_chosen_logps" in str(error):
-            error.args = (f"{error} To get scores.reference, set NEEDS_REFERENCE = True there.",)
+            hint = "To get scores.reference, set NEEDS_REFERENCE = True there"
+            error.args = (f"{error} {hint}, and for token_logps, NEEDS_TOKENS.",)
+        elif "KeyError" in str(error):
+            error.args = (f"{error} To get scores.columns[NAME], list NAME in NEEDS_COLUMNS.",)
         raise
     for name, value in whole.items():
         added = sum(float(part[name]) for part in parts)
@@ -67,14 +87,3 @@ def check_shares(loss: LossConfig, beta: float) -> None:
         if name == "loss":
             raise OrpoError(fault)
         warn(fault)
-
-
-def _made_up_scores(is_pair: np.ndarray, has_reference: bool) -> Scores:
-    """Filler is all zeros, and its amount varies, as in real microbatches."""
-    random, kept = np.random.RandomState(0), is_pair[:, None].astype(np.float32)
-    drawn = random.uniform(0.5, 3, (len(kept), 3, 2)).astype(np.float32).swapaxes(0, 1) * kept
-    logps, start, lengths = -drawn[0], -drawn[1], np.round(4 * drawn[2])
-    nll_sum, reference = -logps[:, 0] @ lengths[:, 0], start * lengths if has_reference else None
-    return Scores(
-        logps[:, 0], logps[:, 1], is_pair, nll_sum, np.asarray(kept.sum()), lengths, reference
-    )

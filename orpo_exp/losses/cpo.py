@@ -1,13 +1,26 @@
 """Contrastive preference optimisation (Xu et al., 2024): DPO with no reference, plus the NLL."""
 
-import jax
+from orpo_exp.losses._terms import (
+    Number,
+    reward_metrics,
+    sigmoid_loss,
+    summed_logps,
+    with_nll,
+)
+from orpo_exp.types import Metrics, Scores, Totals
 
-from orpo_exp.losses._shares import pair_mean, reward_metrics, summed_logps
-from orpo_exp.types import Array, Metrics, Scores, Totals
+TAKES_MARGIN = True
 
 
-def loss(scores: Scores, totals: Totals, *, beta: "float | Array") -> Metrics:
+def loss(
+    scores: Scores,
+    totals: Totals,
+    *,
+    beta: Number,
+    label_smoothing: Number = 0.0,
+    nll_weight: Number = 1.0,
+) -> Metrics:
     chosen, rejected = beta * summed_logps(scores).T
+    losses = sigmoid_loss(chosen - rejected - scores.margin, label_smoothing)
     metrics = reward_metrics(chosen, rejected, scores, totals, beta)
-    preference = pair_mean(-jax.nn.log_sigmoid(chosen - rejected), scores, totals)
-    return {"loss": preference + metrics["nll_loss"], **metrics}
+    return metrics | with_nll(losses, nll_weight, scores, totals)

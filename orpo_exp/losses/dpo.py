@@ -1,13 +1,25 @@
 """Direct preference optimisation (Rafailov et al., 2023)."""
 
-import jax
-
-from orpo_exp.losses._shares import gains
-from orpo_exp.types import Array, Scores, Totals
+from orpo_exp.losses._terms import (
+    Number,
+    gains,
+    robust_sigmoid_loss,
+    with_nll,
+)
+from orpo_exp.types import Metrics, Scores, Totals
 
 NEEDS_REFERENCE = True
+TAKES_MARGIN = True
 
 
-def loss(scores: Scores, totals: Totals, *, beta: "float | Array") -> jax.Array:
+def loss(
+    scores: Scores,
+    totals: Totals,
+    *,
+    beta: Number,
+    label_smoothing: Number = 0.0,
+    nll_weight: Number = 0.0,
+) -> Metrics:
     chosen, rejected = beta * gains(scores).T
-    return -jax.nn.log_sigmoid(chosen - rejected)
+    losses = robust_sigmoid_loss(chosen - rejected - scores.margin, label_smoothing)
+    return with_nll(losses, nll_weight, scores, totals)

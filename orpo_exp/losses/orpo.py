@@ -3,12 +3,20 @@
 import jax
 import jax.numpy as jnp
 
-from orpo_exp.losses._shares import log_odds, pair_mean, reward_metrics
+from orpo_exp.losses._terms import (
+    Number,
+    log_odds,
+    pair_mean,
+    sigmoid_loss,
+    with_nll,
+)
 from orpo_exp.types import Array, Metrics, Scores, Totals
+
+TAKES_MARGIN = True
 
 
 def odds_ratio_loss(
-    beta: "float | Array", policy_chosen_logps: Array, policy_rejected_logps: Array
+    beta: Number, policy_chosen_logps: Array, policy_rejected_logps: Array
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array]:
     """From each answer's mean log-probability, [pairs], to
 
@@ -23,9 +31,15 @@ def odds_ratio_loss(
     return ratio * beta, chosen_rewards, rejected_rewards, ratio.mean(), odds.mean()
 
 
-def loss(scores: Scores, totals: Totals, *, beta: "float | Array") -> Metrics:
-    # With beta = 1 the terms are unscaled, so they can be logged whatever beta is, 0 included.
-    ratio, chosen, rejected, _, _ = odds_ratio_loss(1.0, scores.chosen_logps, scores.rejected_logps)
-    metrics = reward_metrics(beta * chosen, beta * rejected, scores, totals, beta)
-    metrics["log_odds_ratio"] = pair_mean(ratio, scores, totals)
-    return {"loss": metrics["nll_loss"] - beta * metrics["log_odds_ratio"], **metrics}
+def loss(
+    scores: Scores,
+    totals: Totals,
+    *,
+    beta: Number,
+    label_smoothing: Number = 0.0,
+    nll_weight: Number = 1.0,
+) -> Metrics:
+    chosen, rejected = scores.chosen_logps, scores.rejected_logps
+    ratio = -sigmoid_loss(log_odds(chosen, rejected) - scores.margin, label_smoothing)
+    metrics = {"log_odds_ratio": pair_mean(ratio, scores, totals)}
+    return metrics | with_nll(-beta * ratio, nll_weight, scores, totals)

@@ -1,13 +1,25 @@
-"""Simple preference optimisation (Meng, Xia and Chen, 2024), with no NLL term."""
+"""Simple preference optimisation (Meng, Xia and Chen, 2024)."""
 
-import jax
+from orpo_exp.losses._terms import (
+    Number,
+    sigmoid_loss,
+    with_nll,
+)
+from orpo_exp.types import Metrics, Scores, Totals
 
-from orpo_exp.types import Array, Scores, Totals
+TAKES_MARGIN = True
 
 
 def loss(
-    scores: Scores, totals: Totals, *, beta: "float | Array", gamma: float | None = None
-) -> jax.Array:
-    margin = beta / 2 if gamma is None else gamma
+    scores: Scores,
+    totals: Totals,
+    *,
+    beta: Number,
+    gamma: float | None = None,
+    label_smoothing: Number = 0.0,
+    nll_weight: Number = 0.0,
+) -> Metrics:
+    margin = scores.margin + (beta / 2 if gamma is None else gamma)
     chosen, rejected = beta * scores.chosen_logps, beta * scores.rejected_logps
-    return -jax.nn.log_sigmoid(chosen - rejected - margin)
+    losses = sigmoid_loss(chosen - rejected - margin, label_smoothing)
+    return with_nll(losses, nll_weight, scores, totals)

@@ -42,6 +42,7 @@ class View(NamedTuple):
     table: jax.Array | None = None  # For `adjust`.
     fused: bool = False  # Whether to use the device's own kernel.
     parents: jax.Array | None = None  # For a convolution, as `Mask.parents` gives them.
+    open_states: int = 1  # For the delta rule.
 
 
 class Memory(NamedTuple):

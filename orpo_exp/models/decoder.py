@@ -28,23 +28,25 @@ class Decoder(nnx.Module):
         self.final_norm = Norm(spec)
         self.head = None if spec.tied_head else Embedding(vocab, spec.width)
 
-    def __call__(self, inputs: TokenRows) -> jax.Array:
-        """The final hidden states, [rows, length, width]."""
-        return self.with_loads(inputs, None)[0]
+    def __call__(self, inputs: TokenRows, open_states: int = 2) -> jax.Array:
+        """The final hidden states, [rows, length, width]. `open_states` is the delta rule's."""
+        return self.with_loads(inputs, None, open_states)[0]
 
     def with_loads(
-        self, inputs: TokenRows, counted: "Array | None"
+        self, inputs: TokenRows, counts: "Array | None", open_states: int = 2
     ) -> tuple[jax.Array, jax.Array | None]:
-        """Also how many of the `counted` tokens, [rows, length], each layer's experts took."""
+        """Also the tokens that each layer's experts took. `counts`, [rows, length], weighs them."""
         memory = self.encode(inputs.prompts, inputs.positions)
-        hidden, traces = self.decode(inputs.tokens, causal_mask(inputs), memory)
+        hidden, traces = self.decode(
+            inputs.tokens, causal_mask(inputs), memory, open_states=open_states
+        )
         routed = [trace.experts for trace in traces if trace.experts is not None]
-        if counted is None or not routed:
+        if counts is None or not routed:
             return hidden, None
         chosen = jnp.concatenate(routed)  # [layers, rows * length, active experts]
         is_taken = chosen[..., None] == jnp.arange(self.spec.load_shape[1])
-        is_taken &= jnp.reshape(counted, (1, -1, 1, 1))
-        return hidden, is_taken.sum(axis=(1, 2), dtype=jnp.float32)
+        taken = jnp.where(is_taken, jnp.reshape(counts, (1, -1, 1, 1)), 0)
+        return hidden, taken.sum(axis=(1, 2), dtype=jnp.float32)
 
     def encode(self, prompts: Prompts | None, reader_positions: Array) -> Memory | None:
         """A decoder alone has its prompts among its own tokens."""
@@ -57,6 +59,7 @@ class Decoder(nnx.Module):
         memory: Memory | None,
         past: list[Any] | None = None,
         keep: bool = False,
+        open_states: int = 2,
     ) -> tuple[jax.Array, list[Trace]]:
         """`past` and the traces are by stack. `keep` asks for what generation must keep."""
         spec = self.spec
@@ -67,9 +70,10 @@ class Decoder(nnx.Module):
         for kind, (name, own, layers) in enumerate(spec.stacks):
             view = self.view(mask, own)
             if own.delta is not None and past is None:
-                view = view._replace(parents=mask.parents())
-            how = (view, self.remat, memory, past and past[kind], keep)
-            function, inputs[kind] = prepare_stack(getattr(self, name), layers, *how)
+                view = view._replace(parents=mask.parents(), open_states=open_states)
+            function, inputs[kind] = prepare_stack(
+                getattr(self, name), layers, view, self.remat, memory, past and past[kind], keep
+            )
             functions.append(function)
         x, traces = run_layers(spec.layer_kinds, functions, x.astype(self.dtype), inputs)
         hidden = (self.final_norm(x) * spec.output_scale).reshape(*tokens.shape, -1)

@@ -48,7 +48,8 @@ class GatedDeltaNet(nnx.Module):
             assert view.parents is not None
             earlier = _earlier(inputs, view.parents, self.sizes.taps - 1)
             taps, recent = [*(y[:, :-1] for y in earlier), inputs], [y[:, -1] for y in earlier]
-            mixed, state = delta_rule(self._steps(x, taps), jnp.asarray(view.mask.until))
+            until = jnp.asarray(view.mask.until)
+            mixed, state = delta_rule(self._steps(x, taps), until, view.open_states)
         else:
             taps = [*jnp.split(past.recent, self.sizes.taps - 1, axis=1), inputs]
             recent = [y[:, 0] for y in taps[1:]]

@@ -113,3 +113,15 @@ def local_rows(mesh: Mesh) -> frozenset[int]:
     by_row = mesh.devices.reshape(row_count(mesh), -1)
     here = jax.process_index()
     return frozenset(n for n, row in enumerate(by_row) if any(d.process_index == here for d in row))
+
+
+def place_rows(arrays: Any, mesh: Mesh, abstract: bool = False) -> Any:
+    """Gives each device its rows of every [rows, ...] array, or with `abstract` only says so."""
+
+    def put(x: np.ndarray) -> Any:
+        where = sharding(mesh, ("rows",), x.shape[:1])
+        return (
+            jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where) if abstract else place(x, where)
+        )
+
+    return jax.tree.map(put, arrays)

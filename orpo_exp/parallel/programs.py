@@ -17,3 +17,10 @@ class Programs:
         if (build, arguments) not in self._built:
             self._built[build, arguments] = build(*arguments)
         return self._built[build, arguments]
+
+
+def paced(result: T) -> T:
+    """A CPU takes a call's scratch memory when it is queued, so there we never queue ahead."""
+    import jax  # The command's refusals come before JAX is loaded.
+
+    return jax.block_until_ready(result) if jax.default_backend() == "cpu" else result

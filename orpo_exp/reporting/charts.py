@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from orpo_exp.reporting import statistics
 from orpo_exp.reporting.ranking import Leaderboard
 from orpo_exp.reporting.runs import Run, logps
+from orpo_exp.storage.score_lines import log_odds
 from orpo_exp.storage.summary import Status
 
 Figure = dict[str, Any]
@@ -67,7 +67,7 @@ def _short(values: np.ndarray) -> list[float]:
 def margin_histogram(run: Run, colour: str) -> Figure | None:
     if not run.after:
         return None
-    before, after = (statistics.margins(logps(pairs)) for pairs in (run.before, run.after))
+    before, after = (log_odds(logps(pairs)) for pairs in (run.before, run.after))
     edges = np.histogram_bin_edges(np.concatenate([before, after]), min(30, 6 + len(after) // 4))
     bars = {"type": "bar", "x": _short((edges[1:] + edges[:-1]) / 2), "opacity": 0.6}
     bars |= {"hovertemplate": "%{y} pairs near %{x:.2f}"}

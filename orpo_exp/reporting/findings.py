@@ -8,6 +8,7 @@ import numpy as np
 from orpo_exp.reporting import statistics
 from orpo_exp.reporting.runs import Run, logps, prompts_of
 from orpo_exp.reporting.statistics import Estimate
+from orpo_exp.storage.score_lines import log_odds
 from orpo_exp.storage.summary import DataCheck, Status
 
 _CLEAR_FALL = 0.05  # In nats a token: 5% of the probability.
@@ -38,7 +39,7 @@ def change(run: Run) -> Change | None:
     if not keys or not run.step:
         return None
     before, after = logps(run.before, keys), logps(run.after, keys)
-    gained = statistics.margins(after) - statistics.margins(before)
+    gained = log_odds(after) - log_odds(before)
     prompts = prompts_of(run.after, keys)
     return Change(*(statistics.mean(moved, prompts) for moved in (*(after - before).T, gained)))
 
@@ -174,7 +175,7 @@ def _of_length(run: Run) -> Iterator[Finding]:
             )
             return
     gaps = np.array([n["tokens/chosen"] - n["tokens/rejected"] for n in run.after.values()])
-    margins = statistics.margins(logps(run.after))
+    margins = log_odds(logps(run.after))
     if len(gaps) >= 20 and gaps.std() > 0 and margins.std() > 0:
         correlation = np.corrcoef(gaps, margins)[0, 1]
         if abs(correlation) >= _FOLLOWS_LENGTH:

@@ -8,12 +8,13 @@ import numpy as np
 
 from orpo_exp.reporting import statistics
 from orpo_exp.reporting.runs import Evidence, logps, prompts_of
+from orpo_exp.storage.score_lines import log_odds, weights_of
 
 ACCURACY = "pair_accuracy"
-_LOWER_IS_BETTER = ("loss", "nll", "/rejected", "/looping", "/unjudged")  # By the name's end.
+_LOWER_IS_BETTER = ("loss", "nll", "/rejected", "/looping", "/unjudged", "kl")  # By the name's end.
 _OF_PAIRS = {
     ACCURACY: lambda found: found[:, 0] > found[:, 1],
-    "log_odds_chosen": statistics.margins,
+    "log_odds_chosen": log_odds,
     "logps/chosen": lambda found: found[:, 0],
     "logps/rejected": lambda found: found[:, 1],
 }
@@ -73,11 +74,10 @@ class Metric:
         old, new = self.tested.values(before), self.tested.values(after)
         keys = [key for key in new if key in old]
         gains = self.tested.sign * np.array([new[key] - old[key] for key in keys])
-        return (
-            statistics.by_prompt(gains, prompts_of(after.pairs, keys))
-            if self.tested.is_of_pairs
-            else gains
-        )
+        if not (self.tested.is_of_pairs and keys):
+            return gains
+        weights = np.array(weights_of(after.pairs[key] for key in keys))
+        return statistics.by_prompt(gains * weights / weights.mean(), prompts_of(after.pairs, keys))
 
     @property
     def unit(self) -> str:

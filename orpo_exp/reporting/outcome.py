@@ -20,14 +20,14 @@ def print_outcome(folder: RunFolder) -> None:
         if summary.unquantised:
             say("These figures are of the export, on the starting weights as they are stored.")
         for name, title in (
-            ("pair_accuracy", f"{held} accuracy on {summary.split.eval} pairs"),
+            ("pair_accuracy", f"{held} accuracy on {len(run.after) or summary.split.eval} pairs"),
             ("classification_accuracy", f"Classification accuracy on {summary.split.eval} texts"),
         ):
             if name in after:
                 say(f"{title}: {before[name]:.1%} before, {after[name]:.1%} after")
-        for name in (n for n in after if n.startswith("sources/") and n.endswith("/pair_accuracy")):
-            source = name.removeprefix("sources/").removesuffix("/pair_accuracy")
-            say(f"  {source}: {before[name]:.1%} before, {after[name]:.1%} after")
+        for name in (name for name in after if name.endswith("/pair_accuracy")):
+            part = name.partition("/")[2].removesuffix("/pair_accuracy")  # A source or a category.
+            say(f"  {part}: {before[name]:.1%} before, {after[name]:.1%} after")
         say(f"{held} loss: {before['loss']:.4f} before, {after['loss']:.4f} after")
         for name, title in (("answers/reward", "Judge's reward"), ("retain_nll", "Retained NLL")):
             if before.get(name) is not None and after.get(name) is not None:

@@ -24,6 +24,7 @@ _CURVES = {
         "logps/chosen": "Chosen log-probability",
         "logps/rejected": "Rejected log-probability",
         "rewards/margins": "Reward margin",
+        "kl": "KL from the reference",
         "classification_accuracy": "Classification accuracy",
         "answers/reward": "Judge's reward",
         "answers/stopped": "Answers that stop",
@@ -36,6 +37,7 @@ _CURVES = {
         "rewards/rejected": "Rejected reward",
         "rewards/margins": "Reward margin",
         "rewards/accuracies": "Reward accuracy",
+        "kl": "KL from the reference",
         "log_odds_chosen": "Log-odds margin",
         "nll_loss": "NLL",
         "loss": "Loss",
@@ -89,8 +91,18 @@ def render(title: str, board: Leaderboard, kind: str, has_charts: bool) -> str:
             (line for line in best.after.values() if "prompt" in line),
             key=lambda line: line["logps/chosen"] - line["logps/rejected"],
         ),
+        categories=_categories(best),
         swept_value=swept_value,
     )
+
+
+def _categories(run: Run) -> list[tuple[str, float | None, float]]:
+    """Each one's name, and its accuracy before and after."""
+    return [
+        (name.partition("/")[2].removesuffix("/pair_accuracy"), run.start.metrics.get(name), value)
+        for name, value in run.held_out.items()
+        if name.startswith("categories/") and name.endswith("/pair_accuracy") and value is not None
+    ]
 
 
 def _trace(run: Run, colour: str) -> dict[str, Any]:

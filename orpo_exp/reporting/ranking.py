@@ -4,11 +4,14 @@ from dataclasses import dataclass, field
 from statistics import fmean, stdev
 from typing import Any
 
+import numpy as np
+
 from orpo_exp.reporting import statistics
 from orpo_exp.reporting.findings import chosen_fell, loops
 from orpo_exp.reporting.metric import ACCURACY, Metric
 from orpo_exp.reporting.runs import SEED, Evidence, PairKey, Run, logps, prompts_of
 from orpo_exp.reporting.statistics import Estimate
+from orpo_exp.storage.score_lines import log_odds, weights_of
 from orpo_exp.storage.summary import Status
 
 SCORED = (Status.FINISHED, Status.PRUNED, Status.PAUSED)
@@ -145,15 +148,14 @@ def _figures(evidence: Evidence, shared: list[PairKey], metric: Metric, is_stric
     """On the `shared` pairs. If it lacks some, on its own, unless `is_strict`."""
     has_all = is_strict or (shared and all(key in evidence.pairs for key in shared))
     keys, figures = shared if has_all else list(evidence.pairs), Figures()
+    weights = weights_of(evidence.pairs[key] for key in keys)
     if keys:
-        found = logps(evidence.pairs, keys)
-        figures.accuracy = statistics.share(
-            found[:, 0] > found[:, 1], prompts_of(evidence.pairs, keys)
-        )
-        figures.margin = float(statistics.margins(found).mean())
+        found, prompts = logps(evidence.pairs, keys), prompts_of(evidence.pairs, keys)
+        figures.accuracy = statistics.share(found[:, 0] > found[:, 1], prompts, np.array(weights))
+        figures.margin = fmean(log_odds(found), weights)
     if metric.is_of_pairs and (keys or evidence.pairs):
         values = metric.values(evidence)
-        figures.value = fmean(values[key] for key in keys) if keys else None
+        figures.value = fmean([values[key] for key in keys], weights) if keys else None
     elif metric.name != ACCURACY and metric.merit(evidence.metrics):
         figures.value = evidence.metrics[metric.name]
     return figures

@@ -22,9 +22,10 @@ from orpo_exp.storage.run_folder import (
     read_versioned,
     scores_file,
 )
+from orpo_exp.storage.score_lines import as_pairs
 from orpo_exp.storage.summary import Status, Summary
 
-PairKey = tuple[str, str, int]  # The data's fingerprint, the file and the row.
+PairKey = tuple[str, str, int, int]  # The data's fingerprint, the file, the row and its pair.
 Pairs = dict[PairKey, dict[str, Any]]
 
 
@@ -91,11 +92,9 @@ class Run:
 
     @property
     def score_lines(self) -> list[dict[str, Any]]:
-        return (
-            list(self.after.values())
-            if self._unquantised
-            else self.folder.read_lines(self.scores_file)
-        )
+        if self._unquantised:
+            return read_json(self.folder.path / UNQUANTISED_FILE)["after"]["scores"]
+        return self.folder.read_lines(self.scores_file)
 
     @property
     def held_out(self) -> dict[str, Any]:
@@ -170,9 +169,8 @@ class Run:
 
     def _keyed(self, lines: list[dict[str, Any]]) -> Pairs:
         return {
-            (self.summary.held_out, line.get("file", ""), line["row"]): line
-            for line in lines
-            if line["logps/chosen"] is not None and line["logps/rejected"] is not None
+            (self.summary.held_out, line.get("file", ""), line["row"], line.get("pair", 0)): line
+            for line in as_pairs(lines)
         }
 
 

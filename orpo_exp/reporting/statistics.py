@@ -29,11 +29,12 @@ def by_prompt(values: np.ndarray, prompts: Sequence[Any]) -> np.ndarray:
     return np.bincount(np.array(numbers, int), values)
 
 
-def share(hits: np.ndarray, prompts: Sequence[Any]) -> Estimate:
+def share(hits: np.ndarray, prompts: Sequence[Any], weights: np.ndarray | None = None) -> Estimate:
     """Wilson's interval, for as many independent pairs as would be equally precise."""
-    rate, count = float(hits.mean()), float(len(hits))
-    residuals = by_prompt(hits - rate, prompts)
-    if len(residuals) < len(hits):
+    weights = np.ones(len(hits)) if weights is None else weights / weights.mean()
+    rate, count = float(np.average(hits, weights=weights)), float(len(hits))
+    residuals = by_prompt(weights * (hits - rate), prompts)
+    if len(residuals) < len(hits) or np.ptp(weights):
         variance = _variance_of_mean(residuals, len(hits))
         is_known = 0 < rate < 1 and 0 < variance < math.inf
         count = min(count, rate * (1 - rate) / variance) if is_known else len(residuals)
@@ -160,9 +161,3 @@ def _stats() -> Any:
     from scipy import stats  # It takes a second, which a refused command shouldn't wait for.
 
     return stats
-
-
-def margins(logps: np.ndarray) -> np.ndarray:
-    """[pairs, 2] to [pairs], the log odds of the chosen answer over the rejected one."""
-    odds = logps - np.log(-np.expm1(np.minimum(logps, -1e-7)))
-    return odds[:, 0] - odds[:, 1]

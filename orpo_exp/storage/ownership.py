@@ -33,8 +33,9 @@ _WHOLE_BYTES, _SAMPLE_BYTES = 64 << 20, 1 << 20
 class Written:
     """`task` is that of the folder's summary, if any. Without a record, it tells what is ours."""
 
-    def __init__(self, folder: Path, task: str | None) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, task: str | None, export_prefix: str = "export/") -> None:
+        """With no `export_prefix`, the folder itself is the export."""
+        self.folder, self.export_prefix = folder, export_prefix
         try:
             self.files: dict[str, str] = dict(paths.read_json(folder / RECORD_FILE))
         except (FileNotFoundError, ValueError, TypeError):
@@ -77,17 +78,17 @@ class Written:
         The old export stays until the new one is whole. `config.json` is removed first and comes
         last, so that a part of an export never loads.
         """
-        target = self.folder / "export"
+        prefix, target = self.export_prefix, self.folder / self.export_prefix
         names = sorted(names, key=lambda name: name == "config.json")
         assert names[-1:] == ["config.json"]
-        kept = {name for name in names if not self.may_replace(f"export/{name}")}
-        for name in sorted(kept):
+        kept = {name for name in names if not self.may_replace(prefix + name)}
+        for name in sorted(kept, key=lambda name: (not _matches(Path(name).name, _WEIGHTS), name)):
             if _matches(Path(name).name, _WEIGHTS):
-                raise self._refusal(f"export/{name}", None)
-            self._warn_kept(f"export/{name}")
+                raise self._refusal(prefix + name, None)
+            self._warn_kept(prefix + name)
         written = [name for name in names if name not in kept]
-        new = [f"export/{name}" for name in written]
-        old = [n for n in self.files if n.startswith("export/") and self.may_replace(n)]
+        new = [prefix + name for name in written]
+        old = [n for n in self.files if n.startswith(prefix) and self.may_replace(n)]
 
         # Moving a file in a bucket copies it, which a first export has no need of.
         draft = target if paths.in_bucket(target) and not old else target / DRAFT
@@ -104,7 +105,7 @@ class Written:
             raise
         if draft != target:
             self._record(dict.fromkeys(old + new, _WRITING))
-            for name in sorted(old, key=lambda name: name != "export/config.json"):
+            for name in sorted(old, key=lambda name: name != f"{prefix}config.json"):
                 (self.folder / name).unlink(missing_ok=True)
             for name in written:
                 paths.move_file(draft / name, target / name)
@@ -158,7 +159,7 @@ class Written:
     def _refusal(self, name: str, cause: str | None) -> OrpoError:
         return OrpoError(
             f"This job would replace {self.folder / name}, which {cause or self._whose(name)}. "
-            "Move that file, or choose another run_dir."
+            f"Move that file, or choose another {'run_dir' if self.export_prefix else 'folder'}."
         )
 
 

@@ -40,8 +40,11 @@ class DataCheck(Record):
     skip_reasons: dict[str, int] = {}
     cuts: dict[str, int] = {}  # By part: prompt, chosen and rejected.
     lengths: dict[str, dict[str, int]] = {}  # By part: `median`, `p95` and `max`.
+    left_out: dict[str, int] = {}  # Answers and turns of the rows that are used, by the reason.
+    answers: int = 0  # Of all the examples, where some have more than two.
+    verdicts: dict[str, int] = {}  # The `good` and the `bad` answers, where some stand alone.
     duplicates: int = 0
-    contradictions: int = 0  # Pairs that are an earlier one with its answers swapped.
+    contradictions: int = 0  # Examples that are an earlier one with the opposite feedback.
     contradicting_rows: list[list[int]] = []  # The first few, each as [row, the earlier row].
     chosen_longer: float | None = None  # Shares of the pairs.
     chosen_shorter: float | None = None

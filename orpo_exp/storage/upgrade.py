@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from orpo_exp import registry
 from orpo_exp.config.keys import follows
 from orpo_exp.config.settings import Config, flatten
@@ -79,6 +81,23 @@ def sweep_record(found: dict[str, Any], settings_of: Callable[[str], Settings]) 
             trial | {"point": point, "settings": settings, "typed": typed, "defaults": unset}
         )
     return found | {"format_version": FORMAT_VERSION, "trials": trials}
+
+
+def reference_scores(
+    arrays: dict[str, np.ndarray], trained: np.ndarray, held_out: np.ndarray
+) -> dict[str, np.ndarray]:
+    """Format 1 has two sums for each example of a corpus, or NaN. The indexes give their hashes."""
+    if "hashes" in arrays:
+        return arrays
+    index = np.concatenate([trained, held_out])
+    sums = np.concatenate([arrays["train"], arrays["held_out"]])
+    is_known = ~np.isnan(sums[:, 0])
+    answers = index["answers"][is_known]
+    return {
+        "hashes": index["example_hash"][is_known],
+        "ends": np.cumsum(answers),
+        "values": sums[is_known][np.arange(2) < answers[:, None]],
+    }
 
 
 def edited_files(found: Summary, config: Config) -> Iterator[str]:

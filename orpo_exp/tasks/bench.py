@@ -3,7 +3,7 @@
 import resource
 import sys
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -14,23 +14,27 @@ import numpy as np
 from orpo_exp.config.settings import Config
 from orpo_exp.console import say
 from orpo_exp.errors import OrpoError
+from orpo_exp.jobs.job import Job
+from orpo_exp.jobs.shape import WINDOWS, model_shape, pick_max_length
 from orpo_exp.kernels.attention import attention, plain_attention
 from orpo_exp.kernels.mask import SoftCap, causal_mask
+from orpo_exp.losses import LossConfig
 from orpo_exp.parallel import hosts
 from orpo_exp.parallel.chips import known_chip
 from orpo_exp.parallel.mesh import LEAF_BY_LEAF, make_mesh, shardings_of
 from orpo_exp.storage.run_folder import RunFolder
 from orpo_exp.storage.summary import Status
-from orpo_exp.tasks.job import Job
-from orpo_exp.tasks.shape import WINDOWS, model_shape, pick_max_length
 from orpo_exp.training import memory, throughput
 from orpo_exp.training.fit import attention_kernel
-from orpo_exp.training.layout import Layout, Workload
-from orpo_exp.training.packed.pack import pack
-from orpo_exp.training.packed.row_plan import Microbatch, Shape
+from orpo_exp.training.layout import Layout
+from orpo_exp.training.packed.pack import lay_out
+from orpo_exp.training.packed.row_plan import Shape
+from orpo_exp.training.reference import Reference
 from orpo_exp.training.setup import make_layout
-from orpo_exp.training.state import fill_state
-from orpo_exp.types import Example, Weights, lengths_of
+from orpo_exp.training.trainer import Trainer
+from orpo_exp.training.workload import Workload, trained_part
+from orpo_exp.trees.example import Example
+from orpo_exp.types import Weights
 
 _MOST_GAP = {"float32": 1e-4, "bfloat16": 3e-2}  # Relative to the largest value.
 _SECONDS, _MOST_STEPS = 30, 50
@@ -43,18 +47,20 @@ def run(job: Job, folder: RunFolder) -> None:
     mesh, model = make_mesh(**asdict(config.mesh)), model_shape(config)
     window = config.data.max_length or min(pick_max_length(config, model), WINDOWS[-1])
     examples = _made_up(config.train.batch_size, window, model.spec.vocab_size)
-    lengths = lengths_of(examples)
     say(f"Timing the shape of {model.name}, with random weights and made-up pairs.")
+    columns = dict.fromkeys(LossConfig.of(config.loss).needs.columns, 1.0)
+    examples = [replace(example, columns=columns) for example in examples]
     layout = make_layout(
-        config, model, mesh, Workload(lengths, lengths, len(lengths)), job.shared.programs
+        config, model, mesh, Workload.of(examples, len(examples)), job.shared.programs
     )
+    trained = trained_part(examples, layout.loss.unit)
     dtype, kernel, gap = layout.architecture.dtype, attention_kernel(layout), _attention_gap(layout)
     if not gap <= _MOST_GAP[dtype]:
         raise OrpoError(
             f"The {kernel} kernel is {gap:.2g} away from plain attention here, and {dtype} allows "
             f"{_MOST_GAP[dtype]:g}. Please report that, and use train.attention=tiled."
         )
-    with memory.advising(config, layout):
+    with memory.explain_out_of_memory(config, layout):
         seconds, steps, fill = _time_steps(config, layout, examples)
     peak_gib, chip = _peak_gib(), known_chip(layout.device)
     peak = chip.tflops * 1e12 if chip else throughput.matmul_rate(dtype, 2)
@@ -71,8 +77,8 @@ def run(job: Job, folder: RunFolder) -> None:
         "steps": steps,
         "token_fill": fill,
         "pairs_per_second": len(examples) / seconds,
-        "tokens_per_second": throughput.count_tokens(layout, lengths) / seconds,
-        "mfu": throughput.useful_flops(layout, lengths) / seconds / peak,
+        "tokens_per_second": throughput.count_tokens(trained) / seconds,
+        "mfu": throughput.useful_flops(layout, trained) / seconds / peak,
         "mfu_of": "the data sheet's peak" if chip else "the matmul rate measured here",
         "peak_gib": peak_gib,
     }
@@ -90,7 +96,7 @@ def _made_up(count: int, window: int, vocab_size: int) -> list[Example]:
         _MEDIANS.get(jax.default_backend(), _MEDIANS["accelerator"]),
     )
     lengths = np.clip(random.lognormal(np.log(medians), 0.7, (count, 3)), 1, window // 2)
-    return [Example(*(random.randint(vocab_size, size=int(n)) for n in row)) for row in lengths]
+    return [Example.of(*(random.randint(vocab_size, size=int(n)) for n in row)) for row in lengths]
 
 
 def _attention_gap(layout: Layout) -> float:
@@ -100,8 +106,9 @@ def _attention_gap(layout: Layout) -> float:
         layout.architecture.spec,
         np.random.RandomState(0),
     )
-    examples = [Example(*(np.ones(n, int) for n in random.randint(20, 120, 3))) for _ in range(3)]
-    rows = pack(examples, Microbatch(Shape(1120), [[0, 1, 2]])).inputs
+    lengths = random.randint(20, 120, (3, 3))
+    examples = [Example.of(*(random.randint(1000, size=n) for n in own)) for own in lengths]
+    rows = jax.tree.map(lambda x: x[None], lay_out(examples, Shape(1120), False).inputs)
     mask = causal_mask(rows)._replace(window=np.array(100, np.int32))
     cap = SoftCap(spec.attention_cap) if spec.attention_cap else None
     query, key, value, d_out = (
@@ -147,21 +154,18 @@ def _time_steps(
     config: Config, layout: Layout, examples: list[Example]
 ) -> tuple[float, int, float]:
     """A step's mean seconds, how many were timed, and the token fill. The first one compiles."""
-    state = fill_state(
-        layout.abstract_state(), _random_weights(layout), config.optim, layout.programs
-    )
-    reference = np.zeros((len(examples), 2)) if layout.loss.needs_reference else None
-    rate = config.optim.lr if layout.optimizer.rate_parameter else None
-    layout.prepare([examples])
+    weights, reference = _random_weights(layout), None
+    if layout.loss.needs_reference:  # As in a run, its scores are taken before the first step.
+        reference = Reference(lambda: (layout.scorer, weights))
+    trainer = Trainer(config, layout, weights, reference)
+    trainer.prepare([examples])
     hosts.barrier("compiled")
 
     def take(steps: int) -> tuple[float, dict[str, Any]]:
-        nonlocal state
         began = time.perf_counter()
-        for _ in range(steps):
-            state, metrics = layout.train_step(state, examples, reference, config.loss.beta, rate)
-        jax.block_until_ready(state)
-        return (time.perf_counter() - began) / steps, metrics
+        running = [trainer.start_step(examples) for _ in range(steps)]
+        jax.block_until_ready(trainer.state)
+        return (time.perf_counter() - began) / steps, running[-1]()
 
     take(1)
     seconds, metrics = take(1)

@@ -11,10 +11,10 @@ from orpo_exp.data.turns import turn
 from orpo_exp.errors import SkipRow
 from orpo_exp.evaluation.quality import answer_text
 from orpo_exp.inference.generate import Generator, Request
+from orpo_exp.jobs.answering import Answerer
+from orpo_exp.jobs.job import Job
 from orpo_exp.parallel import hosts
 from orpo_exp.storage.run_folder import RunFolder
-from orpo_exp.tasks.answering import Answerer
-from orpo_exp.tasks.job import Job
 
 
 def run(job: Job, folder: RunFolder) -> None:

@@ -12,13 +12,13 @@ from orpo_exp.evaluation.judges import Judge, Ranking, outcome
 from orpo_exp.evaluation.judges.find import find_judge
 from orpo_exp.evaluation.quality import answer_metrics, final_answer
 from orpo_exp.hf.folder import ModelFolder, find_model_as
+from orpo_exp.jobs.answering import Answerer, Line, answering, answers_identity, start_answering
+from orpo_exp.jobs.job import Job
+from orpo_exp.jobs.origins import starting_model, trained_prompts
 from orpo_exp.reporting.comparison import print_comparison, win_rates, write_comparison
 from orpo_exp.storage.run_folder import RunFolder
 from orpo_exp.storage.summary import Status
-from orpo_exp.tasks.answering import Answerer, Line, answering, answers_identity, start_answering
 from orpo_exp.tasks.generate import as_cases
-from orpo_exp.tasks.job import Job
-from orpo_exp.tasks.origins import starting_model, trained_prompts
 
 
 class Side(NamedTuple):

@@ -1,31 +1,32 @@
-"""`task=eval`: scores every pair of a file with a model."""
+"""`task=eval`: scores every example of a file with a model."""
 
 from dataclasses import asdict, replace
 from typing import Any
-
-import numpy as np
 
 from orpo_exp.config.settings import LoraSettings
 from orpo_exp.console import describe, notice, say
 from orpo_exp.data.stream import Subset, whole
 from orpo_exp.errors import OrpoError
-from orpo_exp.evaluation.scores import evaluate, retain_nll, score_lines
+from orpo_exp.evaluation.reference import score_for_evaluation
+from orpo_exp.evaluation.scores import evaluate, retain_nll
 from orpo_exp.hf.continuing import check_adapter
+from orpo_exp.hf.folder import ModelFolder
 from orpo_exp.hf.weights import load_params
+from orpo_exp.jobs.inputs import Inputs, load_inputs
+from orpo_exp.jobs.job import Job
+from orpo_exp.jobs.origins import starting_model, trained_prompts
 from orpo_exp.parallel.mesh import make_mesh
 from orpo_exp.storage.run_folder import RunFolder
 from orpo_exp.storage.summary import Status
-from orpo_exp.tasks.inputs import Inputs, load_inputs
-from orpo_exp.tasks.job import Job
-from orpo_exp.tasks.origins import starting_model, trained_prompts
-from orpo_exp.tasks.reference_model import reference_sums
-from orpo_exp.training.layout import Layout, Workload
+from orpo_exp.training.layout import Layout
+from orpo_exp.training.reference import Reference
 from orpo_exp.training.setup import check_loss, make_layout
-from orpo_exp.types import Weights
+from orpo_exp.training.trainer import Trainer
 
+_ROWS_WORTH = 64  # So many examples fill a device's longest row.
 _NEED_NO_REFERENCE = (
     *("pair_accuracy", "logps/", "log_odds_chosen", "nll_loss", "chosen_accuracy", "sources/"),
-    *("classification_accuracy", "seconds", "pairs_per_second"),
+    *("categories/", "classification_accuracy", "seconds", "pairs_per_second"),
 )
 
 
@@ -37,41 +38,50 @@ def run(job: Job, folder: RunFolder) -> None:
     model, everything = inputs.model, whole(inputs.corpus)
     inputs.require_same_on_hosts()
     config = replace(inputs.config, model=replace(inputs.config.model, lora=LoraSettings()))
-    labels, lengths = inputs.labels(everything), everything.index["lengths"]
-    scored = np.concatenate([lengths, *inputs.scored_lengths(labels)])
-    workload = Workload(lengths, scored, len(lengths))
+    workload = inputs.workload(everything, evaluated=[everything])
+    workload = replace(workload, batch_size=min(len(everything), _ROWS_WORTH * mesh.size))
     layout = make_layout(config, model, mesh, workload, job.shared.programs)
     reference = _reference(inputs, layout, everything) if layout.loss.needs_reference else None
     check_adapter(model)
     shapes, dtype = layout.architecture.shapes(mesh)[0], layout.architecture.dtype
-    weights: Weights = (load_params(model, shapes, used_as=dtype), {})
-    metrics, scores = evaluate(layout, weights, everything, config.loss.beta, reference, labels)
+    trainer = Trainer(config, layout, (load_params(model, shapes, used_as=dtype), {}), reference)
+    metrics, lines = evaluate(trainer, everything, inputs.labels(everything))
     if layout.loss.needs_reference and reference is None:
         metrics = {name: x for name, x in metrics.items() if name.startswith(_NEED_NO_REFERENCE)}
     if inputs.retained is not None:
-        metrics["retain_nll"] = retain_nll(layout, weights, inputs.retained)
+        metrics["retain_nll"] = retain_nll(layout.scorer, trainer.weights, inputs.retained)
 
-    folder.write_lines("scores.jsonl", score_lines(everything, scores))
+    folder.write_lines("scores.jsonl", lines)
     inputs.list_lost_rows(folder)
     about: dict[str, Any] = {"model": model.record(), "held_out": inputs.corpus.fingerprint}
     if seen := trained_prompts(model, config):
         about["seen_prompts"] = len(seen.intersection(everything.index["prompt_hash"].tolist()))
     folder.start_summary(task="eval", status=Status.FINISHED, eval=metrics, **about, **checks)
     say(f"\n{model.name} on {len(everything):,} examples: {describe(metrics)}")
+    for part in (
+        name.removesuffix("/pair_accuracy") for name in metrics if "/pair_accuracy" in name
+    ):
+        say(f"  {part.partition('/')[2]}: {metrics[f'{part}/pair_accuracy']:.1%}")
     if count := about.get("seen_prompts"):
         say(f"It was trained on {count:,} of their prompts, so these are not held-out figures.")
     say(f"Wrote scores.jsonl and summary.json in {folder.path}")
 
 
-def _reference(inputs: Inputs, layout: Layout, subset: Subset) -> np.ndarray | None:
-    """[examples, 2], under `loss.reference` or else the model that the run started from."""
+def _reference(inputs: Inputs, layout: Layout, subset: Subset) -> Reference | None:
+    """`loss.reference`, or else the model that the run started from."""
+
+    def scored(model: ModelFolder) -> Reference:
+        reference = inputs.reference_of(model, layout)
+        score_for_evaluation(reference, subset, layout.loss, inputs.window)
+        return reference
+
     if inputs.reference is not None:
-        return reference_sums(inputs, inputs.reference, layout, subset)
+        return scored(inputs.reference)
     cause = f"{inputs.model.name} is no run's export. Set loss.reference to get them."
     try:
         if start := starting_model(inputs.model, "loss.reference"):
             say(f"The reference is {start.name}, which its run started from.")
-            return reference_sums(inputs, start, layout, subset)
+            return scored(start)
     except OrpoError as error:
         cause = str(error)
     notice(f"there is no reference model, so the loss and the rewards are left out. {cause}")

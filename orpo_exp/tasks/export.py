@@ -13,6 +13,7 @@ from orpo_exp.hf.folder import LINEAGE_FILE, ModelFolder, find_model
 from orpo_exp.hf.model_card import CARD_FILE, lineage, model_card
 from orpo_exp.hf.template_tokens import with_tokens
 from orpo_exp.hf.weights import with_resolved_head
+from orpo_exp.jobs.job import Job
 from orpo_exp.models.architecture import Architecture
 from orpo_exp.parallel import hosts
 from orpo_exp.parallel.mesh import make_mesh
@@ -20,7 +21,6 @@ from orpo_exp.parallel.programs import Programs
 from orpo_exp.storage.paths import read_json, to_json
 from orpo_exp.storage.run_folder import PROMPTS_FILE, RunFolder
 from orpo_exp.storage.summary import Exported
-from orpo_exp.tasks.job import Job
 from orpo_exp.training.checkpoint import Checkpoints, Damaged
 from orpo_exp.training.setup import lora_of
 from orpo_exp.types import Params

@@ -8,13 +8,13 @@ from orpo_exp.data.prompts import Prompt
 from orpo_exp.evaluation.judges import Case, Score
 from orpo_exp.evaluation.judges.find import find_judge
 from orpo_exp.evaluation.quality import answer_metrics, final_answer
+from orpo_exp.jobs.answering import Line, answering, answers_identity, start_answering
+from orpo_exp.jobs.job import Job
 from orpo_exp.parallel import hosts
 from orpo_exp.reporting.comparison import describe_answers
 from orpo_exp.storage.identity import Identity, refuse_changes
 from orpo_exp.storage.run_folder import RunFolder
 from orpo_exp.storage.summary import Status
-from orpo_exp.tasks.answering import Line, answering, answers_identity, start_answering
-from orpo_exp.tasks.job import Job
 
 
 def run(job: Job, folder: RunFolder) -> None:

@@ -8,14 +8,18 @@ import numpy as np
 
 from orpo_exp.console import progress_bar, say
 from orpo_exp.data.cache import Corpus
+from orpo_exp.jobs.inputs import Inputs, load_inputs
+from orpo_exp.jobs.job import Job
 from orpo_exp.losses import LossConfig
 from orpo_exp.storage.paths import replacing, to_json
 from orpo_exp.storage.run_folder import RunFolder
 from orpo_exp.storage.summary import Status
-from orpo_exp.tasks.inputs import Inputs, load_inputs
-from orpo_exp.tasks.job import Job
+from orpo_exp.trees.example import Example, Role
+from orpo_exp.trees.needs import Unit
+from orpo_exp.trees.plain import outline
 
 _SHOWN_EXAMPLES = 3
+_SHOWN_ANSWERS = 4
 _SHOWN_CHARS = 600
 
 
@@ -40,13 +44,25 @@ def _show_examples(inputs: Inputs) -> None:
     )
     say(f"\nThe tokens in [[ ]] are trained as the answer{also}.")
     for place in range(min(_SHOWN_EXAMPLES, len(inputs.corpus))):
-        prompt, chosen, rejected = inputs.corpus.example(place)
+        example = inputs.corpus.example(place)
         origin = ", ".join(f"{key} {value}" for key, value in inputs.corpus.origin(place).items())
-        say(f"\n{origin}\n  prompt    {_decode(tokenizer, prompt)}")
-        say(f"  chosen    [[{_decode(tokenizer, chosen)}]]")
-        if len(rejected):
-            text = _decode(tokenizer, rejected)
-            say(f"  rejected  [[{text}]]" if loss.needs_pairs else f"  rejected  {text}")
+        say(f"\n{origin}\n  prompt    {_decode(tokenizer, example.prompt_ids)}")
+        for ids in _earlier_turns(example)[:_SHOWN_ANSWERS]:
+            say(f"  turn      [[{_decode(tokenizer, ids)}]]")
+        for number, answer in enumerate(example.answers[:_SHOWN_ANSWERS]):
+            text = _decode(tokenizer, answer.ids)
+            side = "chosen" if example.is_good and not number else "rejected"
+            is_trained = not number or loss.unit != Unit.CHOSEN
+            say(f"  {side:10}[[{text}]]" if is_trained else f"  {side:10}{text}")
+
+
+def _earlier_turns(example: Example) -> list[np.ndarray]:
+    """A fork may have split a turn into several spans."""
+    turns: dict[int, np.ndarray] = {}  # By their last spans.
+    for place, span in enumerate(example.context):
+        if span.role == Role.TURN:
+            turns[place] = np.concatenate([turns.pop(span.parent, span.ids[:0]), span.ids])
+    return list(turns.values())
 
 
 def _decode(tokenizer: Any, ids: np.ndarray) -> str:
@@ -67,12 +83,16 @@ def _write_examples(corpus: Corpus, vocab_size: int, file: Path) -> None:
     places = progress_bar("Writing", "rows", iterable=range(len(corpus)), leave=False, delay=1)
     with replacing(file) as stream:
         for place in places:
-            parts = corpus.example(place)._asdict().items()
-            ids = ", ".join(f'"{key}": [{spell(part)}]' for key, part in parts)
-            # Read as data again, an answer that was cut must not be given an end token.
-            line = corpus.origin(place) | {
-                f"{key.removesuffix('_ids')}_stopped": False
-                for key, part in list(parts)[1:]
-                if len(part) and part[-1] not in corpus.facts.end_ids
-            }
-            stream.write(f"{to_json(line)[:-1]}, {ids}}}\n")
+            example, line = corpus.example(place), corpus.origin(place)
+            chosen, *others = (answer.ids for answer in example.answers)
+            sides = {"chosen": chosen, "rejected": others[-1] if others else chosen[:0]}
+            for side, ids in sides.items():
+                # Read as data again, an answer that was cut must not be given an end token.
+                if len(ids) and ids[-1] not in corpus.facts.end_ids:
+                    line[f"{side}_stopped"] = False
+            parts = {"prompt": example.prompt_ids} | sides
+            fields = [f'"{name}_ids": [{spell(ids)}]' for name, ids in parts.items()]
+            if not (corpus.index["is_plain"][place] and example.is_good):
+                ids = np.concatenate([span.ids for span in example.spans])
+                fields.append(f'"tree": {to_json(outline(example))[:-1]}, "ids": [{spell(ids)}]}}')
+            stream.write(f"{to_json(line)[:-1]}, {', '.join(fields)}}}\n")

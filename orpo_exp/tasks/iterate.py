@@ -12,13 +12,7 @@ from orpo_exp.evaluation.judges import Judge
 from orpo_exp.evaluation.judges.find import find_judge, judge_identity
 from orpo_exp.hf.folder import CONFIG_FILE, find_model, find_model_as
 from orpo_exp.hf.hub import open_repo
-from orpo_exp.parallel import hosts
-from orpo_exp.reporting.comparison import print_comparison, write_comparison
-from orpo_exp.storage.identity import Identity, changed_keys, code_key, refuse_changes
-from orpo_exp.storage.paths import in_bucket
-from orpo_exp.storage.run_folder import RunFolder
-from orpo_exp.storage.summary import Status
-from orpo_exp.tasks.answering import (
+from orpo_exp.jobs.answering import (
     Answerer,
     answering,
     answers_identity,
@@ -26,11 +20,17 @@ from orpo_exp.tasks.answering import (
     list_skipped,
     start_answering,
 )
+from orpo_exp.jobs.dispatch import run_job
+from orpo_exp.jobs.inputs import for_other_data
+from orpo_exp.jobs.job import Job
+from orpo_exp.parallel import hosts
+from orpo_exp.reporting.comparison import print_comparison, write_comparison
+from orpo_exp.storage.identity import Identity, changed_keys, code_key, refuse_changes
+from orpo_exp.storage.paths import in_bucket
+from orpo_exp.storage.run_folder import RunFolder
+from orpo_exp.storage.summary import Status
 from orpo_exp.tasks.compare import answer_once, judged
-from orpo_exp.tasks.dispatch import run_job
 from orpo_exp.tasks.export import export_run, upload_export
-from orpo_exp.tasks.inputs import for_other_data
-from orpo_exp.tasks.job import Job
 from orpo_exp.tasks.pairs import write_pairs
 from orpo_exp.training.checkpoint import Checkpoints
 from orpo_exp.training.setup import with_rate_for_model

@@ -10,11 +10,11 @@ from orpo_exp.errors import OrpoError
 from orpo_exp.evaluation.judges import Judge
 from orpo_exp.evaluation.judges.find import find_judge
 from orpo_exp.evaluation.quality import answer_metrics, final_answer
+from orpo_exp.jobs.answering import Answerer, Line, answering, answers_identity, start_answering
+from orpo_exp.jobs.job import Job
 from orpo_exp.storage.run_folder import RunFolder
 from orpo_exp.storage.summary import Status
-from orpo_exp.tasks.answering import Answerer, Line, answering, answers_identity, start_answering
 from orpo_exp.tasks.generate import add_rewards, as_cases
-from orpo_exp.tasks.job import Job
 
 
 def run(job: Job, folder: RunFolder) -> None:

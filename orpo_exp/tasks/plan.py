@@ -9,11 +9,14 @@ import numpy as np
 
 from orpo_exp.config.settings import DEMO, Config
 from orpo_exp.console import notice, say, warn
-from orpo_exp.data.lengths import token_lengths
+from orpo_exp.data.lengths import token_examples
 from orpo_exp.data.sources import find_sources
 from orpo_exp.errors import Unavailable
 from orpo_exp.hf.folder import ModelFolder
 from orpo_exp.inference.generate import Generator
+from orpo_exp.jobs.inputs import load_inputs
+from orpo_exp.jobs.job import Job
+from orpo_exp.jobs.shape import fitting_window, model_shape, pick_max_length
 from orpo_exp.losses import LossConfig
 from orpo_exp.models.architecture import Architecture
 from orpo_exp.parallel.absent import absent_devices
@@ -21,14 +24,12 @@ from orpo_exp.parallel.mesh import make_mesh
 from orpo_exp.storage.paths import write_text
 from orpo_exp.storage.run_folder import RunFolder
 from orpo_exp.storage.summary import Status
-from orpo_exp.tasks.inputs import load_inputs
-from orpo_exp.tasks.job import Job
-from orpo_exp.tasks.shape import fitting_window, model_shape, pick_max_length
 from orpo_exp.training import memory
 from orpo_exp.training.fit import attention_kernel, mean_fill
-from orpo_exp.training.layout import Layout, Workload
+from orpo_exp.training.layout import Layout
 from orpo_exp.training.setup import make_layout
 from orpo_exp.training.throughput import useful_flops
+from orpo_exp.training.workload import Workload
 
 _STEPS = 200  # Means are over up to this many.
 
@@ -79,13 +80,11 @@ def _workload(job: Job, model: ModelFolder) -> tuple[Workload, str | None]:
     if data.path != DEMO:
         try:
             sources = find_sources(data.path if job.data is None else job.data, data)
-            needs_pairs = LossConfig.of(config.loss).needs_pairs
-            trained = scored = token_lengths(sources, data, needs_pairs, window, has_encoder)
-            if trained is None or scored is None:
-                inputs = load_inputs(job)
-                trained = inputs.train.index["lengths"]
-                scored = np.concatenate([trained, inputs.held_out.index["lengths"]])
-            return Workload(trained, scored, min(size, len(trained))), data.path
+            needs = LossConfig.of(config.loss).needs
+            if examples := token_examples(sources, data, needs, window, has_encoder):
+                return Workload.of(examples, size), data.path
+            inputs = load_inputs(job)
+            return inputs.workload(inputs.train, evaluated=[inputs.held_out]), data.path
         except Unavailable as error:
             warn(f"{error} The plan is for the longest pairs instead.")
     longest = np.array([[window] * 3 if has_encoder else [1, window - 1, window - 1]])
@@ -114,7 +113,7 @@ def _peaks(config: Config, layout: Layout) -> tuple[dict[str, float], bool]:
 
 def _work(layout: Layout, folder: RunFolder, with_hlo: bool) -> dict[str, Any]:
     batches = layout.workload.batches(_STEPS)
-    calls = Counter(call for batch in batches for call in layout.calls(batch))
+    calls = Counter(call for batch in batches for call in layout.work(batch).calls)
     shapes = []
     for number, call in enumerate(sorted(calls)):
         name = f"shape_{number}.hlo.txt" if with_hlo else None

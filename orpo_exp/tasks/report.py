@@ -2,13 +2,13 @@
 
 from orpo_exp.console import say
 from orpo_exp.errors import OrpoError
+from orpo_exp.jobs.job import Job
 from orpo_exp.parallel import hosts
 from orpo_exp.reporting import write
 from orpo_exp.reporting.comparison import print_comparison, write_comparison_report
 from orpo_exp.reporting.runs import runs_inside
 from orpo_exp.storage.run_folder import RunFolder
 from orpo_exp.storage.summary import Status
-from orpo_exp.tasks.job import Job
 
 
 def run(job: Job, folder: RunFolder) -> None:

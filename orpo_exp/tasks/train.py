@@ -6,7 +6,6 @@ from fractions import Fraction
 from functools import cache, partial
 from typing import Any
 
-import numpy as np
 from jax.sharding import Mesh
 
 from orpo_exp.config.marks import Result
@@ -16,8 +15,13 @@ from orpo_exp.data.stream import Stream
 from orpo_exp.errors import Diverged, OrpoError
 from orpo_exp.evaluation.held_out import Evaluation
 from orpo_exp.evaluation.judges.find import find_judge, judge_identity
-from orpo_exp.evaluation.reference import reference_scores
+from orpo_exp.evaluation.reference import score_for_run
 from orpo_exp.hf.hub import open_repo
+from orpo_exp.jobs.final_scores import is_quantised, score_test_set, score_unquantised
+from orpo_exp.jobs.inputs import Inputs, load_inputs
+from orpo_exp.jobs.job import Job
+from orpo_exp.jobs.recording import open_run, recorded, run_info
+from orpo_exp.jobs.shape import fitting_window
 from orpo_exp.parallel import hosts
 from orpo_exp.parallel.mesh import make_mesh
 from orpo_exp.parallel.programs import Programs
@@ -28,18 +32,13 @@ from orpo_exp.storage.paths import in_bucket
 from orpo_exp.storage.run_folder import RunFolder
 from orpo_exp.storage.summary import Status
 from orpo_exp.tasks.export import export_run, pick_step, upload_export
-from orpo_exp.tasks.final_scores import is_quantised, score_test_set, score_unquantised
-from orpo_exp.tasks.inputs import Inputs, load_inputs
-from orpo_exp.tasks.job import Job
-from orpo_exp.tasks.recording import open_run, recorded, run_info
-from orpo_exp.tasks.reference_model import load_reference
-from orpo_exp.tasks.shape import fitting_window
 from orpo_exp.training import hooks
 from orpo_exp.training.callbacks import Callbacks
 from orpo_exp.training.checkpoint import Checkpoints
-from orpo_exp.training.layout import Layout, Workload
-from orpo_exp.training.loop import Hook, Loop
-from orpo_exp.training.memory import advising
+from orpo_exp.training.layout import Layout
+from orpo_exp.training.loop import Hook, Loop, runs_ahead
+from orpo_exp.training.memory import explain_out_of_memory
+from orpo_exp.training.reference import Reference
 from orpo_exp.training.resume import check_resumable, resumed_state
 from orpo_exp.training.setup import (
     check_loss,
@@ -48,7 +47,8 @@ from orpo_exp.training.setup import (
     with_rate_for_model,
 )
 from orpo_exp.training.state import initial_weights
-from orpo_exp.training.stepper import Stepper, runs_ahead
+from orpo_exp.training.trainer import Trainer
+from orpo_exp.training.workload import Workload
 
 
 def run(job: Job, folder: RunFolder) -> None:
@@ -111,7 +111,10 @@ def _train(
     load = partial(
         initial_weights, inputs.model, layout.architecture, layout.mesh, config.train.seed
     )
-    with advising(config, layout), hosts.together("loaded"):  # Bad weights must leave no run.
+    with (
+        explain_out_of_memory(config, layout),
+        hosts.together("loaded"),
+    ):  # Bad weights must leave no run.
         judge = find_judge(config, programs) if config.train.samples else None
         start = None if folder.summary.is_training_run else load()
     was_killed = folder.summary.status == Status.RUNNING
@@ -122,45 +125,43 @@ def _train(
         recorded(job, config, folder) as tracker,
         Checkpoints(folder.checkpoints, programs, keep) as checkpoints,
         hosts.together("trained"),
-        advising(config, layout),
+        explain_out_of_memory(config, layout),
     ):
         callbacks = Callbacks(config.train.callbacks, run_info(job, config, folder))
         hosts.barrier("started")  # If process 0 has failed, the others must not use their devices.
-        reference = held_out_reference = None
+        reference = None
         if layout.loss.needs_reference:
-            other = inputs.reference
-            reference, held_out_reference = reference_scores(
-                folder,
-                stream,
-                total_steps,
-                inputs.held_out,
-                lambda: (
-                    load_reference(inputs, other, layout) if other else (layout, start or load())
-                ),
-                memo.of(other.fingerprint) if other else memo,
+            reference = Reference(lambda: (layout.scorer, start or load()))
+            own_memo = memo
+            if (other := inputs.reference) is not None:
+                reference, own_memo = inputs.reference_of(other, layout), memo.of(other.fingerprint)
+            held_out, window = inputs.held_out, inputs.window
+            score_for_run(
+                reference, folder, stream, total_steps, held_out, layout.loss, window, own_memo
             )
         state = resumed_state(config, layout, checkpoints, start, load)
-        folder.rewind(int(state.step))
+        trainer = Trainer(config, layout, state, reference, total_steps)
+        folder.rewind(trainer.steps_started)
         if was_killed and in_bucket(folder.path) and config.tracker.kind == "wandb":
             _log_again(folder, tracker)
-        examiner = inputs.examiner(inputs.held_out, layout, judge, held_out_reference)
-        evaluation = Evaluation(examiner, folder, tracker.log_table, memo)
+        evaluator = inputs.evaluator(inputs.held_out, judge)
+        evaluation = Evaluation(evaluator, folder, tracker.log_table, memo)
         loop = Loop(
-            Stepper(config, layout, stream, total_steps, reference).start,
-            state,
+            trainer,
+            stream.batch,
             total_steps,
             _hooks(inputs, layout, folder, checkpoints, tracker, callbacks, evaluation),
             folder.summary.stopped_early,
-            runs_ahead=runs_ahead(layout),
+            runs_ahead=runs_ahead(trainer),
             pause_at=math.ceil(total_steps * Fraction(job.rung or 1)),
         )
-        state = loop.run()
+        loop.run()
         if job.rung and not loop.is_finished:
             _pause(job.rung, loop, folder, evaluation, callbacks, tracker)
             return
-        params = state.params
+        params = trainer.weights[0]
         if is_quantised(layout) and len(inputs.held_out):
-            del loop, state  # Their quantised weights make room.
+            del loop, trainer, state  # Their quantised weights make room.
             start = None
             step = pick_step(config.export.step, checkpoints.steps(), folder)
             score_unquantised(folder, inputs, layout, judge, step)
@@ -173,7 +174,7 @@ def _fitted_inputs(job: Job, folder: RunFolder, mesh: Mesh) -> Inputs:
     if len(inputs.train):
         window = fitting_window(job.config, inputs.model, mesh, _workload(inputs))
         if window != inputs.config.data.max_length:
-            notice(f"the longest pairs would not fit in memory, so data.max_length is {window}.")
+            notice(f"the longest examples would not fit in memory, so data.max_length is {window}.")
             data = replace(job.config.data, max_length=window)
             inputs = load_inputs(replace(job, config=replace(job.config, data=data)))
     if folder.summary.split.eval_was_trained_on:
@@ -216,7 +217,7 @@ def _pause(
     """No hook sees a rung's own evaluation, so it can't change where or how the run ends."""
     step = loop.step
     if step not in folder.evaluations():
-        metrics = evaluation.evaluate(loop.state)
+        metrics = evaluation.evaluate(loop.trainer)
         metrics |= callbacks.added_at_rung(loop, metrics)
         say(f"Step {step}, {folder.summary.split.evaluated}: {describe(metrics)}")
         folder.log("eval", step, metrics | {"rung": rung})
@@ -334,8 +335,4 @@ def _is_over(job: Job, folder: RunFolder, total_steps: int) -> bool:
 
 
 def _workload(inputs: Inputs) -> Workload:
-    trained, others = inputs.train.index["lengths"], []
-    for subset in (inputs.held_out, *[inputs.test] * bool(len(inputs.test))):
-        others += [subset.index["lengths"], *inputs.scored_lengths(inputs.labels(subset))]
-    batch_size = min(inputs.config.train.batch_size, len(trained))
-    return Workload(trained, np.concatenate([trained, *others]), batch_size)
+    return inputs.workload(inputs.train, evaluated=[inputs.held_out, inputs.test])

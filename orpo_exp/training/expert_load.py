@@ -1,6 +1,7 @@
 """How evenly a step's tokens spread over the experts.
 
-Every token that predicts another counts, with each prompt once. Filler never does.
+A token that predicts another counts as often as it would unshared, with a prompt once for each
+group. Filler never does.
 """
 
 from typing import Any

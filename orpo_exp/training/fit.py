@@ -1,6 +1,6 @@
 """Chooses what the user left open: the mesh, the length of a row, and what to recompute.
 
-A pair is never split, so with few pairs for each row the longest one sets the time, and more rows
+An example is never split, so with few for each row the longest one sets the time, and more rows
 add nothing. Devices on the tensor axis share a row instead, but exchange activations in every
 layer. Each choice is tried on some batches of the data's own lengths, and the quickest that fits in
 memory wins. None of this changes a result.
@@ -24,9 +24,10 @@ from orpo_exp.models.spec import ModelSpec
 from orpo_exp.parallel.chips import chip_or_guess
 from orpo_exp.parallel.mesh import make_mesh, row_count
 from orpo_exp.training import memory
-from orpo_exp.training.layout import Layout, default_microbatch_tokens
+from orpo_exp.training.layout import Layout
 from orpo_exp.training.packed.layout import PackedLayout
 from orpo_exp.training.packed.row_plan import round_up
+from orpo_exp.training.workload import default_microbatch_tokens
 
 _CPU_KEPT_BYTES = 3 * 2**30  # A CPU's memory is shared, so beyond this it recomputes whole layers.
 _SAFE_SHARE = 0.9  # Of a device's memory, since the estimate is rough.
@@ -83,7 +84,7 @@ def tensor_sizes(spec: ModelSpec, devices: Sequence[Any]) -> list[int]:
 
 def _choices(config: Config, start: Layout, mesh: Mesh, usable: float | None) -> Iterator[Layout]:
     architecture, spec, train = start.architecture, start.architecture.spec, config.train
-    slots, most = pair_slots(start), default_microbatch_tokens(start.device.platform)
+    slots, most = example_slots(start), default_microbatch_tokens(start.device.platform)
     if usable is None and all(spec.load_shape):
         most *= 2  # Each expert's last tile is part empty, which matters less in a longer row.
     asked = [train.microbatch_tokens] if train.microbatch_tokens else [most, most // 2, most // 4]
@@ -104,8 +105,8 @@ def _choices(config: Config, start: Layout, mesh: Mesh, usable: float | None) ->
             )
 
 
-def pair_slots(layout: Layout) -> np.ndarray:
-    """[pairs], what each takes of a microbatch."""
+def example_slots(layout: Layout) -> np.ndarray:
+    """[examples], what each takes of a microbatch."""
     lengths = layout.workload.trained.astype(np.int64)
     if isinstance(layout, PackedLayout):
         return lengths.sum(axis=1) - 1
@@ -127,7 +128,7 @@ def _step_seconds(layout: Layout) -> float:
     exchanged = (4 + recomputes) * spec.layers * spec.width * size * 2 * (1 - 1 / tensor)
     gathered = 3 * weights * size * (1 - 1 / layout.mesh.shape["fsdp"])
     link, batches = chip.link_gb * 1e9, layout.workload.batches(_BATCHES)
-    slots = np.array([call.slots for batch in batches for call in layout.calls(batch)])
+    slots = np.array([call.slots for batch in batches for call in layout.work(batch).calls])
     seconds = np.maximum(slots * compute, gathered / link) + slots * exchanged / link
     return seconds.sum() / len(batches)
 
@@ -149,7 +150,7 @@ def attention_kernel(layout: Layout) -> str:
 
 def mean_fill(layout: Layout, most_steps: int = _BATCHES) -> float:
     batches = layout.workload.batches(most_steps)
-    return float(np.mean([layout.token_fill(batch, layout.calls(batch)) for batch in batches]))
+    return float(np.mean([layout.token_fill(layout.work(batch)) for batch in batches]))
 
 
 def announce(config: Config, layout: Layout) -> None:
@@ -161,12 +162,12 @@ def announce(config: Config, layout: Layout) -> None:
         f"{layout.limit:,} slots, {architecture.dtype}, remat {architecture.remat}, "
         f"{attention_kernel(layout)} attention."
     )
-    if layout.devices == 1 or not isinstance(layout, PackedLayout):
+    if layout.devices == 1 or config.task == "eval" or not isinstance(layout, PackedLayout):
         return
     if (fill := mean_fill(layout)) < _LOW_FILL and batch_size < 4 * layout.devices:
         own_mesh = "" if config.mesh.is_auto else ", let mesh=auto share rows among devices"
         warn(
-            f"{batch_size} pairs a step fill only {fill:.0%} of the {layout.devices} rows, so the "
-            f"devices mostly wait. Raise train.batch_size to {4 * layout.devices}{own_mesh}, or "
-            "use fewer devices."
+            f"{batch_size} examples a step fill only {fill:.0%} of the {layout.devices} rows, so "
+            f"the devices mostly wait. Raise train.batch_size to {4 * layout.devices}{own_mesh}, "
+            "or use fewer devices."
         )

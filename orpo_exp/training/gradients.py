@@ -1,19 +1,29 @@
 """One microbatch's share of a step's gradient, in either layout."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from orpo_exp.losses import Hyperparams, LossConfig, loss_shares
+from orpo_exp.losses import Hyperparams, LossConfig
+from orpo_exp.losses.shares import weighted_shares
 from orpo_exp.training.expert_load import LOADS
-from orpo_exp.types import Metrics, Params, Scores, Totals
+from orpo_exp.types import Array, Metrics, Params, Scores, Totals
+
+
+class Forward(NamedTuple):
+    """What a forward pass over a microbatch gives."""
+
+    scores: Scores
+    weights: Array  # [groups]
+    loads: "Array | None"  # [layers, experts]
 
 
 def accumulate_gradients(
     grads: Params | None,
     params: Params,
-    score: Callable[[Params], Scores],
+    forward: Callable[[Params], Forward],
     totals: Totals,
     loss: LossConfig,
     hyperparams: Hyperparams,
@@ -21,10 +31,10 @@ def accumulate_gradients(
     """Adds to `grads`, and gives the metrics' shares. With no `grads` it only evaluates."""
 
     def objective(params: Params) -> tuple[jax.Array, Metrics]:
-        scores = score(params)
-        shares = loss_shares(loss, scores, totals, hyperparams)
-        if scores.loads is not None:
-            shares[LOADS] = jnp.asarray(scores.loads)
+        scores, weights, loads = forward(params)
+        shares = weighted_shares(loss, scores, weights, totals, hyperparams)
+        if loads is not None:
+            shares[LOADS] = jnp.asarray(loads)
         return shares["loss"], shares
 
     if grads is None:

@@ -83,8 +83,8 @@ class DivergenceCheck(Hook):
                 raise _diverged(loop, self.checkpoints, cause)
         # Normalisation can keep a wrecked model's loss finite, and its accuracy is then luck.
         guess = -math.log(loop.state.architecture.spec.vocab_size)
-        start = self.folder.metrics[0]["logps/chosen"] or guess
-        if metrics["logps/chosen"] < _DIVERGENCE_FACTOR * min(guess, start):
+        start = self.folder.metrics[0].get("logps/chosen") or guess
+        if metrics.get("logps/chosen", 0) < _DIVERGENCE_FACTOR * min(guess, start):
             cause = f"{split} logps/chosen is {metrics['logps/chosen']:.3g}"
             raise _diverged(loop, self.checkpoints, cause)
 

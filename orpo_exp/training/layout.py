@@ -1,4 +1,4 @@
-"""A layout is the host's side of a step: it turns examples into arrays, and runs compiled code.
+"""A layout is the host's side of a step: it turns examples into the batch that `orpo_step` takes.
 
 Layouts change memory and speed, never the result.
 """
@@ -6,34 +6,25 @@ Layouts change memory and speed, never the result.
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax.sharding import Mesh
 
 from orpo_exp.losses import LossConfig
+from orpo_exp.losses.groups import Counts
 from orpo_exp.models.architecture import Architecture
-from orpo_exp.parallel.mesh import place, row_count, sharding
+from orpo_exp.parallel.mesh import row_count
 from orpo_exp.parallel.programs import Programs
 from orpo_exp.training.optimizers import Optimizer
+from orpo_exp.training.packed.row_plan import Planner, Shape, row_lengths, two_stream_shapes
+from orpo_exp.training.packed.score import Scorer
+from orpo_exp.training.packed.sharing import Sharing
 from orpo_exp.training.state import TrainState, abstract_state
-from orpo_exp.types import Array, Example, Scores, Totals, Weights
-
-
-class Workload(NamedTuple):
-    """The examples that will come, as [examples, 3] lengths of prompt, chosen and rejected."""
-
-    trained: np.ndarray
-    scored: np.ndarray  # Those that are only scored, as well as the trained ones.
-    batch_size: int
-
-    def batches(self, most: int) -> np.ndarray:
-        """[steps, batch_size, 3]: the lengths of some steps, the same on every host."""
-        random, size = np.random.RandomState(0), len(self.trained)
-        steps = max(2, min(most, 32 * most // self.batch_size))
-        epochs = [random.permutation(size) for _ in range(-(-steps * self.batch_size // size))]
-        return self.trained[np.concatenate(epochs)[: steps * self.batch_size].reshape(steps, -1)]
+from orpo_exp.training.workload import Workload
+from orpo_exp.trees.example import Example
+from orpo_exp.types import Metrics
 
 
 class Call(NamedTuple):
@@ -41,6 +32,13 @@ class Call(NamedTuple):
 
     slots: int  # On each device that has rows of its own.
     shape: Any  # The layout's own description.
+
+
+class Work(NamedTuple):
+    """What a step runs."""
+
+    calls: list[Call]
+    tokens: int  # The slots that aren't filler, on all devices.
 
 
 @dataclass
@@ -70,23 +68,14 @@ class Layout(ABC):
         """Free what is kept from step to step."""
 
     @abstractmethod
-    def train_step(
-        self,
-        state: TrainState,
-        examples: Sequence[Example],
-        reference: np.ndarray | None,
-        beta: float,
-        rate: float | None,
-    ) -> tuple[TrainState, dict[str, Any]]:
+    def step(
+        self, state: TrainState, examples: Sequence[Example], counts: Counts, beta: float, rate: Any
+    ) -> tuple[TrainState, Metrics, Work]:
         """Consumes `state`. The devices may still be at work when this returns."""
 
     @abstractmethod
-    def score(self, weights: Weights, examples: Sequence[Example]) -> Scores:
-        """NumPy scores, in the order of `examples`."""
-
-    @abstractmethod
-    def calls(self, lengths: np.ndarray) -> list[Call]:
-        """What a step of examples with these lengths, [examples, 3], would run."""
+    def work(self, examples: Sequence[Example]) -> Work:
+        """What a step of these examples would run."""
 
     @abstractmethod
     def largest_call(self) -> Call:
@@ -95,15 +84,29 @@ class Layout(ABC):
     @abstractmethod
     def compiled(self, call: Call) -> Any: ...
 
-    @abstractmethod
     def other_programs(self) -> dict[str, Any]:
         """Lowered, by what they do: the largest one that scores, and any that ends a step."""
+        return {"evaluation": self.scorer.lower()}
 
-    @abstractmethod
-    def real_slots(self, lengths: np.ndarray) -> int: ...
+    @cached_property
+    def scorer(self) -> Scorer:
+        """Scoring is always packed."""
+        planner = self.planner(self.workload.scored, steps=(), count=1)
+        return Scorer(self.architecture, self.mesh, self.loss, planner, self.programs)
 
-    def token_fill(self, lengths: np.ndarray, calls: Sequence[Call]) -> float:
-        return self.real_slots(lengths) / (self.devices * sum(call.slots for call in calls))
+    def planner(self, lengths: np.ndarray, steps: Sequence[Sharing], count: int) -> Planner:
+        """With up to `count` shapes that suit `steps`, and room for the longest of `lengths`."""
+        if self.workload.is_guess:
+            return Planner.for_any_data(self.limit, self.devices, self.has_encoder)
+        if self.has_encoder:
+            shapes = two_stream_shapes(lengths, self.limit, count)
+        else:
+            longest = int(lengths.sum(axis=1).max()) - 1
+            shapes = list(map(Shape, row_lengths(steps, longest, self.devices, self.limit, count)))
+        return Planner(shapes, self.limit, self.devices)
+
+    def token_fill(self, work: Work) -> float:
+        return work.tokens / (self.devices * sum(call.slots for call in work.calls))
 
     @property
     def device(self) -> Any:
@@ -111,45 +114,3 @@ class Layout(ABC):
 
     def abstract_state(self) -> TrainState:
         return abstract_state(self.architecture, self.mesh, self.optimizer)
-
-    def rows(self, arrays: Any, abstract: bool = False) -> Any:
-        """Give each device its rows of every [rows, ...] array."""
-
-        def put(x: np.ndarray) -> Any:
-            where = sharding(self.mesh, ("rows",), x.shape[:1])
-            if abstract:
-                return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where)
-            return place(x, where)
-
-        return jax.tree.map(put, arrays)
-
-    def totals(self, lengths: np.ndarray) -> Totals:
-        counts = np.array([len(lengths), *lengths[:, :2].sum(axis=0, dtype=np.int64)])
-        return step_totals(counts, self.loss, self.has_encoder)
-
-    def trained_part(self, examples: Sequence[Example]) -> Sequence[Example]:
-        if self.loss.needs_pairs:
-            return examples
-        return [example._replace(rejected_ids=example.rejected_ids[:0]) for example in examples]
-
-
-def default_microbatch_tokens(platform: str) -> int:
-    return 1024 if platform == "cpu" else 4096
-
-
-def step_totals(counts: Array, loss: LossConfig, has_encoder: bool) -> Totals:
-    """`counts` is [3]: the pairs, their prompts' tokens, and their chosen answers'."""
-    pairs, prompts, chosen = counts
-    in_prompts = prompts - pairs if loss.scores_prompt and not has_encoder else 0
-    return Totals(*(count.astype(np.float32) for count in (pairs, in_prompts + chosen, chosen)))
-
-
-def join_scores(parts: Sequence[Scores], order: Any = slice(None)) -> Scores:
-    """Several microbatches' scores as one, with its pairs picked by `order`."""
-
-    def join(*values: np.ndarray) -> np.ndarray:
-        if values[0].ndim:
-            return np.concatenate(values)[order]
-        return np.array(np.sum(values, dtype=np.float64))
-
-    return jax.tree.map(join, *jax.device_get([part._replace(loads=None) for part in parts]))

@@ -6,12 +6,15 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
+from orpo_exp.console import say
 from orpo_exp.errors import Interrupted
-from orpo_exp.parallel import stopping
+from orpo_exp.parallel import hosts, stopping
 from orpo_exp.storage.summary import EarlyStop
 from orpo_exp.training.state import TrainState
+from orpo_exp.training.trainer import Running, Trainer
+from orpo_exp.trees.example import Example
 
-Running = Callable[[], dict[str, Any]]  # Waits for a step, and gives its metrics.
+_STEPS_AHEAD = 100  # The shapes of this many steps are compiled during the first.
 
 
 class Hook:
@@ -40,10 +43,15 @@ def recurs(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
 
 
+def runs_ahead(trainer: Trainer) -> bool:
+    """On a CPU the host is the device, and would only report each step later."""
+    return trainer.layout.device.platform != "cpu"
+
+
 @dataclass
 class Loop:
-    start_step: Callable[[TrainState, int], tuple[TrainState, Running]]
-    state: TrainState
+    trainer: Trainer
+    batch: Callable[[int], list[Example]]  # Of a step, counted from 1.
     total_steps: int
     hooks: Sequence[Hook]
     early_stop: EarlyStop | None = None
@@ -53,10 +61,14 @@ class Loop:
     resources: ExitStack = field(default_factory=ExitStack)  # Closed however the loop ends.
 
     def __post_init__(self) -> None:
-        self.step = self.first_step = int(self.state.step)  # The steps done.
+        self.step = self.first_step = self.trainer.steps_started  # The steps done.
         self._queue: list[Running] = []
 
-    def run(self) -> TrainState:
+    @property
+    def state(self) -> TrainState:
+        return self.trainer.state
+
+    def run(self) -> None:
         with stopping.deferred(), self.resources:
             try:
                 self._call("on_start")
@@ -74,17 +86,24 @@ class Loop:
             self._call("on_exit")
         if self.error:
             raise self.error
-        return self.state
 
     def _take_step(self, may_run_ahead: bool) -> None:
         step = self.step + 1
+        if self.step == self.first_step:
+            self._compile(step)
         is_last = step in (self.total_steps, self.pause_at)
         waits = is_last or any(hook.needs_state(step) for hook in self.hooks)
         while len(self._queue) < 1 + (may_run_ahead and not waits):
-            self.state, running = self.start_step(self.state, step + len(self._queue))
-            self._queue.append(running)
+            self._queue.append(self.trainer.start_step(self.batch(step + len(self._queue))))
         metrics, self.step = self._queue.pop(0)(), step
         self.report("train", metrics)
+
+    def _compile(self, step: int) -> None:
+        if not self.trainer.layout.is_compiled:
+            say("The first step is slow, because it is compiling the model.")
+        ahead = range(step, min(step + _STEPS_AHEAD, self.total_steps + 1))
+        self.trainer.prepare(map(self.batch, ahead))
+        hosts.barrier("compiled")  # Devices give up on a host that is still compiling.
 
     @property
     def is_finished(self) -> bool:

@@ -111,13 +111,13 @@ def advice(config: Config, layout: Layout, limit_gib: float | None) -> list[str]
         f"lower train.microbatch_tokens from {layout.limit}": layout.limit > 1.1 * longest,
         "use more devices, or raise mesh.tensor": True,
         "set model.dtype=bfloat16": architecture.dtype != "bfloat16",
-        "lower data.max_length, as a row holds at least one whole pair": True,
+        "lower data.max_length, as a row holds at least one whole example": True,
     }
     return [*spread, *(text for text, helps in options.items() if helps), *lora]
 
 
 @contextmanager
-def advising(config: Config, layout: Layout) -> Iterator[None]:
+def explain_out_of_memory(config: Config, layout: Layout) -> Iterator[None]:
     try:
         yield
     except Exception as error:

@@ -22,12 +22,14 @@ from orpo_exp.parallel import hosts
 from orpo_exp.parallel.programs import Programs
 from orpo_exp.storage.paths import cache_folder
 from orpo_exp.training import memory
-from orpo_exp.training.fit import announce, fit_layout, inference_mesh, least_gib, pair_slots
-from orpo_exp.training.layout import Layout, Workload
+from orpo_exp.training.fit import announce, example_slots, fit_layout, inference_mesh, least_gib
+from orpo_exp.training.layout import Layout
 from orpo_exp.training.optimizers import checked_optimizer, find_optimizer
 from orpo_exp.training.packed.layout import PackedLayout
 from orpo_exp.training.padded.layout import PaddedLayout
 from orpo_exp.training.state import decay_mask, default_dtype
+from orpo_exp.training.workload import Workload
+from orpo_exp.trees.needs import Unit
 
 LAYOUTS: dict[str, type[Layout]] = {"packed": PackedLayout, "padded": PaddedLayout}
 
@@ -37,16 +39,18 @@ def make_layout(
 ) -> Layout:
     """Under `mesh=auto`, the layout may have another mesh over the same devices."""
     start = _open_layout(config, model, mesh, workload, programs)
+    if not isinstance(start, LAYOUTS[config.train.layout]):
+        notice("train.layout=padded holds plain pairs alone, so this job is packed.")
     if config.job_kind.has_optimizer:
         params = start.architecture.shapes(mesh)[0]
         decays = decay_mask(start.architecture, params)
         start.optimizer = checked_optimizer(config.optim, params, decays)
 
-    longest, asked = int(pair_slots(start).max()), config.train.microbatch_tokens
-    if asked is not None and asked < longest:
+    longest, asked = int(example_slots(start).max()), config.train.microbatch_tokens
+    if asked is not None and asked < longest and not workload.is_guess:
         notice(
-            f"train.microbatch_tokens={asked} is below the longest pair's {longest} slots. A pair "
-            "is never split, so it is raised for the microbatches that need more."
+            f"train.microbatch_tokens={asked} is below the longest example's {longest} slots. "
+            "An example is never split, so it is raised for the microbatches that need more."
         )
     layout = fit_layout(config, start)
     announce(config, layout)
@@ -66,15 +70,23 @@ def _open_layout(
 ) -> Layout:
     """With the length of its rows and its remat still to be chosen."""
     device, loss = mesh.devices.flat[0], LossConfig.of(config.loss)
-    if not loss.needs_pairs:
-        workload = workload._replace(trained=workload.trained * [1, 1, 0])
+    is_new_loss = loss.flag("DECODER_ONLY", False) or loss.unit in (Unit.VERDICT, Unit.RANKING)
+    if model.spec.encoder and is_new_loss:
+        raise OrpoError(
+            f"loss.name={loss.name} is for decoders, and {model.name} is an encoder-decoder. Use "
+            "orpo, sft, dpo, ipo, simpo or cpo."
+        )
+    workload = workload.for_unit(loss.unit)
     architecture = Architecture(
         model.spec,
         config.model.dtype or default_dtype(device.platform),
         lora=lora_of(config.model.lora, model),
         fused_attention=_is_fused(config, model, device),
     )
-    kind, reserved = LAYOUTS[config.train.layout], _reward_model_gib(config, mesh)
+    kind = (
+        LAYOUTS[config.train.layout] if workload.is_plain and loss.needs_only_sums else PackedLayout
+    )
+    reserved = _reward_model_gib(config, mesh)
     return kind(architecture, mesh, loss, 0, workload, programs=programs, reserved_gib=reserved)
 
 

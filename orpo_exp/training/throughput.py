@@ -2,44 +2,53 @@
 
 import statistics
 import time
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from orpo_exp.kernels.matmul import matmul
 from orpo_exp.parallel.chips import known_chip
 from orpo_exp.training.layout import Layout
+from orpo_exp.training.packed.sharing import Sharing, slots_of
+from orpo_exp.trees.example import Example
 
 
-def useful_flops(layout: Layout, lengths: np.ndarray) -> float:
-    """Of the weights' products, with each prompt once, and nothing recomputed. Attention's own
-    products are left out. `lengths` is [examples, 3]."""
+def useful_flops(layout: Layout, examples: Sequence[Example]) -> float:
+    """Of the weights' products, with each distinct token once, and nothing recomputed. Attention's
+    own products are left out."""
     architecture, spec = layout.architecture, layout.architecture.spec
-    prompts, chosen, rejected = lengths.sum(axis=0, dtype=np.int64).tolist()
-    answers = chosen + rejected * layout.loss.needs_pairs
-    trunks = 0 if layout.has_encoder else prompts - len(lengths)
-    products = spec.vocab_size * spec.width * (answers + trunks * layout.loss.scores_prompt)
+    sharing, in_scope = Sharing(examples, layout.has_encoder), layout.loss.in_scope
+    predicted = {
+        node
+        for place, example in enumerate(examples)
+        for span, nodes in zip(example.spans, sharing.span_nodes(place), strict=True)
+        for node in (nodes if in_scope[span.role] else ())
+    }
+    products: float = spec.vocab_size * spec.width * sum(map(slots_of, predicted))
+    prompts = sum(example.lengths[0] for example in examples)
     sizes = architecture.active_sizes()
     for name, parameter in architecture.parameters().items():
         if parameter.kind or len(parameter.shape) == 3:
-            tokens = prompts if name.startswith(("encoder_", "memory_")) else trunks + answers
+            tokens = prompts if name.startswith(("encoder_", "memory_")) else sharing.distinct
             products += sizes[name] * tokens
     return float(products * (4 if architecture.lora else 6))  # Frozen weights have no gradient.
 
 
-def count_tokens(layout: Layout, lengths: np.ndarray) -> int:
-    """With each prompt once."""
-    return int((lengths @ [1, 1, layout.loss.needs_pairs]).sum())
+def count_tokens(examples: Sequence[Example]) -> int:
+    """With each example's prompt once."""
+    return sum(sum(example.lengths) for example in examples)
 
 
-def accelerator_rates(layout: Layout, lengths: np.ndarray, seconds: float) -> dict[str, float]:
+def accelerator_rates(
+    layout: Layout, examples: Sequence[Example], seconds: float
+) -> dict[str, float]:
     if layout.device.platform == "cpu":
         return {}
-    rates = {"tokens_per_second": count_tokens(layout, lengths) / seconds}
+    rates = {"tokens_per_second": count_tokens(examples) / seconds}
     if chip := known_chip(layout.device):
         peak = chip.tflops * 1e12 * layout.mesh.size
-        rates["mfu"] = useful_flops(layout, lengths) / seconds / peak
+        rates["mfu"] = useful_flops(layout, examples) / seconds / peak
     return rates
 
 

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from orpo_exp.cli.compose import compose_config, preview, to_config
 from orpo_exp.cli.help import help_text
-from orpo_exp.cli.overrides import as_typed, protect
+from orpo_exp.composition.compose import compose_config, preview, to_config
+from orpo_exp.composition.overrides import as_typed, protect
 from orpo_exp.errors import OrpoError
 from orpo_exp.storage.paths import PACKAGE, conf_folder
 from tests import tiny

@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 import orpo_exp
-from orpo_exp.cli.compose import compose_config
+from orpo_exp.composition.compose import compose_config
 from tests.helpers import arguments, command, metrics, summary
 
 NAME = "Smith, J [v2] ${x} é"

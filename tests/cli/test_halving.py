@@ -8,13 +8,13 @@ from collections import Counter, namedtuple
 import pytest
 
 import orpo_exp
-from orpo_exp.cli.compose import compose_config
-from orpo_exp.cli.sweep import disk, halving
+from orpo_exp.composition.compose import compose_config
 from orpo_exp.errors import OrpoError
-from orpo_exp.evaluation import examiner
 from orpo_exp.reporting.metric import Metric
 from orpo_exp.storage.summary import Summary
-from orpo_exp.training.packed.layout import PackedLayout
+from orpo_exp.sweeps import disk, halving
+from orpo_exp.training.packed.score import Scorer
+from orpo_exp.training.trainer import Trainer
 from tests.cli.test_sweep import leaderboard, results
 from tests.helpers import (
     arguments,
@@ -176,14 +176,14 @@ def test_the_start_is_scored_and_asked_once_and_a_judge_ranks(model, pairs, tmp_
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *given: calls.update([name]) or real(*given))
 
-    count(PackedLayout, "score")
-    count(examiner, "generate")
+    count(Scorer, "score")
+    count(Trainer, "generator")
     job = "loss=dpo train.epochs=1 train.batch_size=8 data.eval_fraction=0.3 train.samples=3"
     job += " generate.max_tokens=6 judge.name=tests.cli.test_halving.judge"
     space = {"optim.lr": [1e-3, 3e-2], "train.seed": [0, 1]}
     found = sweep(tmp_path / "a", model, pairs, space, job, "hydra.sweeper.rank_by=answers/reward")
-    # The reference's scores of the training pairs, step 0, and each trial's end.
-    assert calls == {"score": 1 + 1 + 4, "generate": 1 + 4}
+    # The reference's scores of the training and held-out pairs, step 0, and each trial's end.
+    assert calls == {"score": 2 + 1 + 4, "generator": 1 + 4}
     means = found.leaderboard.groupby("optim.lr", sort=False)["answers/reward"].mean()
     assert list(means) == sorted(means, reverse=True)
     alone = run(tmp_path / "b", model, pairs, job, "optim.lr=3e-2 train.seed=1")

@@ -10,9 +10,9 @@ import pytest
 import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from orpo_exp.cli.compose import preview, to_config
-from orpo_exp.cli.sweep.space import Space
+from orpo_exp.composition.compose import preview, to_config
 from orpo_exp.storage.paths import conf_folder
+from orpo_exp.sweeps.space import Space
 from tests.helpers import (
     TIMINGS,
     arguments,

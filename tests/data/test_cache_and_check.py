@@ -14,7 +14,7 @@ ROW = {"prompt": "Q", "chosen": "yes", "rejected": "no"}
 
 def test_the_same_content_is_tokenised_once_wherever_it_lies(inspect, tmp_path, monkeypatch):
     first = inspect(tiny.make_pairs(5))
-    monkeypatch.setattr(Encoder, "encode", lambda *_: pytest.fail("tokenised again"))
+    monkeypatch.setattr(Encoder, "tokenise", lambda *_: pytest.fail("tokenised again"))
     assert inspect(write_jsonl(tmp_path / "moved.jsonl", tiny.make_pairs(5))).ids == first.ids
 
 

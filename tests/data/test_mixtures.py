@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from orpo_exp.cli.compose import compose_config
+from orpo_exp.composition.compose import compose_config
 from orpo_exp.config.values import listed_paths
 from orpo_exp.data.stream import Stream, Subset
 from orpo_exp.errors import OrpoError
@@ -39,7 +39,7 @@ def test_an_epoch_draws_by_weight_and_each_source_in_turn(shuffle):
     assert all(np.bincount(corpus.source_of(step)).tolist() == [6, 2] for step in steps)
     assert np.bincount(np.concatenate(steps)).tolist() == [15] * 20 + [2] * 50
     assert np.array_equal(stream.places(13), steps[12])
-    assert sorted(stream.met(50)) == list(range(70))
+    assert sorted(stream.indices_seen(50)) == list(range(70))
 
 
 def test_each_source_is_checked_and_evaluated_and_a_run_resumes(two, model, tmp_path, capsys):

@@ -1,6 +1,7 @@
 """The rule: the prompt is what inference sends, and all of an answer is trained."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pyarrow
@@ -90,8 +91,8 @@ def test_the_rule_holds_for_any_template(seed, model):
             "call": (call({"where": text}), [json.dumps(text, ensure_ascii=False)]),
         }[kind]
         tools = TOOLS if kind == "call" else None
-        sample = make_sample(prompt, {"chosen": [answer], "rejected": "no"})._replace(tools=tools)
-        (result,) = encoder.encode([sample])
+        sample = replace(make_sample(prompt, {"chosen": [answer], "rejected": "no"}), tools=tools)
+        (result,) = encoder.tokenise([sample])
         cant = {
             "system": has_system and habits["system"] == "none",
             "tools": kind == "call" and not habits["tools"],
@@ -102,7 +103,7 @@ def test_the_rule_holds_for_any_template(seed, model):
             assert any(word in str(result) for word, is_so in cant.items() if is_so)
             continue
         assert not isinstance(result, SkipRow), (habits, kind)
-        asked, chosen, _ = (ids.tolist() for ids in result.examples[0])
+        asked, chosen = result.prompt, result.answers[0]
         assert (
             asked
             == tokenizer.apply_chat_template(prompt, tools, add_generation_prompt=True)["input_ids"]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
-from orpo_exp.data.tokenize import cut
+from orpo_exp.data.cutting import cut
 from orpo_exp.errors import OrpoError
 from tests import tiny
 from tests.helpers import chat_pair, chatml, read_jsonl
@@ -115,7 +115,7 @@ def test_cutting_keeps_the_most_that_fits():
         whole = [random.randint(5, 99, random.randint(1, 40)).tolist() for _ in range(3)]
         whole[0][0] = START if random.rand() < 0.5 else whole[0][0]
         window = random.randint(2, 70)
-        prompt, *answers = cut(*whole, window, START)
+        prompt, answers = cut(whole[0], whole[1:], window, START)
         longest = max(map(len, whole[1:]))
         assert len(prompt) == min(len(whole[0]), window - min(longest, window // 2))
         assert len(prompt) + max(map(len, answers)) == min(window, len(whole[0]) + longest)

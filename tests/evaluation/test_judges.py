@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from orpo_exp.cli.compose import compose_config
+from orpo_exp.composition.compose import compose_config
 from orpo_exp.data.turns import turn
 from orpo_exp.errors import OrpoError, Outage
 from orpo_exp.evaluation.judges import Case, api, outcome

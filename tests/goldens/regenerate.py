@@ -29,7 +29,7 @@ TRL_RUNS = {
 }
 MODELS = tiny.CONFIGS | tiny.EXAMPLE_CONFIGS
 ADAPTED = ("llama", "gpt2", "falcon_40b", "phi3", "flan_t5", "qwen3_5")
-KEPT = ("loss", "nll_loss", "grad_norm", "learning_rate", "log_odds", "logps/", "rewards/")
+KEPT = ("loss", "nll_loss", "grad_norm", "learning_rate", "log_odds", "logps/", "rewards/", "kl")
 
 
 def save(name, value):
@@ -128,6 +128,18 @@ def learning_rates(kind, warmup, steps=10):
     return [schedule.lr_lambdas[0](step) for step in range(steps)]
 
 
+def feedback_runs(scratch):
+    runs = {}
+    for name, (_, make_rows, settings) in tiny.FEEDBACK_RUNS.items():
+        model = tiny.write_model(
+            Path(scratch, name), "llama", template=tiny.MARKED_CHATML, adds_start=True
+        )
+        settings = {"loss": "dpo", "learning_rate": 1e-3, "max_steps": 6} | settings
+        steps = run_trl.train(str(model), make_rows(24), **settings)
+        runs[name] = [{k: v for k, v in step.items() if k.startswith(KEPT)} for step in steps]
+    return runs
+
+
 def main():
     save("tokenizer", make_tokenizer())
     kinds = ("constant", "linear", "cosine", "inverse_sqrt")
@@ -145,6 +157,7 @@ def main():
             steps = run_trl.train(str(model), tiny.make_pairs(28), max_steps=5, **settings)
             runs[run] = [{k: v for k, v in step.items() if k.startswith(KEPT)} for step in steps]
         save("trl", runs)
+        save("trl_feedback", feedback_runs(scratch))
 
 
 if __name__ == "__main__":

@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
-from orpo_exp.cli.compose import compose_config
+from orpo_exp.composition.compose import compose_config
 from orpo_exp.errors import OrpoError
 from orpo_exp.hf.folder import find_model
 from orpo_exp.hf.model_card import model_card
 from orpo_exp.hf.rounding import cast_tuned
+from orpo_exp.jobs.shape import fitting_window
 from orpo_exp.parallel.mesh import make_mesh
-from orpo_exp.tasks.shape import fitting_window
 from orpo_exp.training import memory
-from orpo_exp.training.layout import Workload
 from orpo_exp.training.setup import make_layout
+from orpo_exp.training.workload import Workload
 from tests import tiny
 from tests.helpers import PROGRAMS, metrics, read_jsonl, run, summary, write_jsonl
 

@@ -9,9 +9,9 @@ from orpo_exp.kernels.delta import Steps, delta_rule
 from orpo_exp.kernels.experts import run_experts
 from orpo_exp.kernels.mask import causal_mask
 from orpo_exp.kernels.quantized import NF4, quantize
-from orpo_exp.training.packed.pack import pack
-from orpo_exp.training.packed.row_plan import Microbatch, Shape
-from orpo_exp.types import Example
+from orpo_exp.training.packed.sharing import Sharing
+from orpo_exp.trees.example import Example
+from tests.helpers import one_row
 
 
 def dense(x, chosen, shares, weights, activation):
@@ -38,26 +38,27 @@ def test_no_token_is_dropped_however_uneven_the_load(tokens, favoured):
         np.testing.assert_allclose(ours, theirs, atol=1e-4, rtol=1e-4)
 
 
-_delta_rule = jax.jit(delta_rule)
+_delta_rule = jax.jit(delta_rule, static_argnums=2)
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_a_state_starts_afresh_at_each_pair_and_forks_after_the_prompt(seed):
+def test_a_state_starts_afresh_at_each_tree_and_forks_at_each_branch(seed):
     random = np.random.RandomState(seed)
-    # These lengths put starts and forks on the chunks' edges, beside them and between them.
-    lengths = random.choice([1, 2, 3, 31, 63, 64, 65, 130], (3, 3))
-    examples = [Example(*(np.ones(n, int) for n in row)) for row in lengths]
-    rows = pack(examples, Microbatch(Shape(1170), [[0, 1, 2]])).inputs
-    query, key, value = random.normal(0, 0.4, (3, 1, 1170, 2, 4)).astype("f4")
-    fading, rate = random.uniform(0, 1, (2, 1, 1170, 2)).astype("f4")
-    found, _ = _delta_rule(Steps(query, key, value, -fading / 50, rate), rows.visible_until)
 
-    parents, states, at = [], {-1: np.zeros((2, 4, 4))}, 0
-    for prompt, *answers in lengths:
-        fork = at + prompt - 2 if prompt > 1 else -1
-        for before, count in ((-1, prompt - 1), (fork, answers[0]), (fork, answers[1])):
-            parents += [before, *range(at, at + count - 1)][:count]
-            at += count
+    def runs(count):
+        """Their lengths put starts and forks on the chunks' edges, beside them and between them."""
+        sizes = random.choice([1, 2, 3, 31, 63, 64, 65], count)
+        return np.repeat(random.randint(2, size=count), sizes)
+
+    examples = [Example.of(runs(1), *(runs(2) for _ in range(4))) for _ in range(3)]
+    sharing, rows = Sharing(examples, False), one_row(examples, 1770)
+    query, key, value = random.normal(0, 0.4, (3, 1, 1770, 2, 4)).astype("f4")
+    fading, rate = random.uniform(0, 1, (2, 1, 1770, 2)).astype("f4")
+    steps = Steps(query, key, value, -fading / 50, rate)
+    found, _ = _delta_rule(steps, rows.visible_until, sharing.open_states)
+
+    states, at, until = {-1: np.zeros((2, 4, 4))}, sharing.distinct, rows.visible_until[0]
+    parents = [max(np.flatnonzero(until[:n] > n), default=-1) for n in range(at)]
     assert causal_mask(rows).parents()[0, :at].tolist() == parents
     for n, parent in enumerate(parents):
         state = states[parent] * np.exp(-fading[0, n] / 50)[:, None, None]

@@ -14,9 +14,8 @@ from orpo_exp.kernels.mask import Buckets, Mask, SoftCap, causal_mask
 from orpo_exp.kernels.splash import splash_attention
 from orpo_exp.kernels.triton import triton_attention
 from orpo_exp.models.stacks import REMAT_POLICIES
-from orpo_exp.training.packed.pack import pack
-from orpo_exp.training.packed.row_plan import Microbatch, Shape
-from orpo_exp.types import Example
+from orpo_exp.trees.example import Example
+from tests.helpers import one_row
 
 
 def assert_same_value_and_gradients(ours, plain, *inputs):
@@ -34,10 +33,10 @@ def assert_same_value_and_gradients(ours, plain, *inputs):
 def packed_mask(length, longest, window=None):
     """Two rows, one of three pairs and one of a single pair."""
     random = np.random.RandomState(0)
-    examples = [
-        Example(*(np.ones(n, int) for n in random.randint(1, longest, 3))) for _ in range(4)
-    ]
-    rows = pack(examples, Microbatch(Shape(length), [[0, 1, 2], [3]])).inputs
+    lengths = [random.randint(1, longest, 3) for _ in range(4)]
+    examples = [Example.of(*(random.randint(999, size=n) for n in own)) for own in lengths]
+    both = one_row(examples[:3], length), one_row(examples[3:], length)
+    rows = jax.tree.map(lambda *arrays: np.concatenate(arrays), *both)
     return causal_mask(rows)._replace(window=window and jnp.int32(window))
 
 

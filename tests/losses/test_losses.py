@@ -7,9 +7,10 @@ import pytest
 
 from orpo_exp import LossConfig, odds_ratio_loss
 from orpo_exp.config.settings import OptimSettings
-from orpo_exp.losses import loss_shares
+from orpo_exp.losses.shares import loss_shares, made_up_scores
+from orpo_exp.registry import BUILT_IN
 from orpo_exp.training.schedules import learning_rate
-from orpo_exp.types import Scores, Totals
+from orpo_exp.types import Totals
 from tests import tiny
 
 
@@ -36,25 +37,20 @@ def test_rewards_carry_no_gradient():
     assert not gradient.any()
 
 
-@pytest.mark.parametrize("name", ["orpo", "sft", "dpo", "ipo", "simpo", "cpo"])
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("name", BUILT_IN["loss.name"])
+@pytest.mark.parametrize("seed", range(3))
 def test_shares_add_up_however_a_step_is_split_and_filler_adds_nothing(name, seed):
-    random = np.random.RandomState(seed)
-    chosen, rejected, nll, correct = random.uniform(0.1, 5, (4, 12))
-    parts, totals = random.randint(0, 3, 12), Totals(12, 80, 50)
-
-    known = (random.randint(1, 9, (12, 2)), -random.uniform(1, 30, (12, 2)))
+    loss, totals = LossConfig(name=name), Totals(12, 80, 50, 7, 5, 0.3)
+    parts = np.random.RandomState(seed).randint(0, 3, 12)
 
     def shares(mine):
-        scores = Scores(-chosen * mine, -rejected * mine, mine, nll @ mine, correct @ mine, *known)
-        return loss_shares(LossConfig(name=name), scores, totals, {"beta": 0.2})
+        return loss_shares(loss, made_up_scores(loss, mine), totals, {"beta": 0.2})
 
     pieces = [shares(parts == part) for part in range(4)]
     assert not any(pieces[3].values())
     for key, value in shares(parts >= 0).items():
-        assert sum(piece[key] for piece in pieces) == pytest.approx(
-            float(value), rel=1e-5, abs=1e-6
-        )
+        added = sum(piece[key] for piece in pieces)
+        assert added == pytest.approx(float(value), rel=1e-5, abs=1e-6)
 
 
 @pytest.mark.parametrize("schedule", ["constant", "linear", "cosine", "inverse_sqrt"])

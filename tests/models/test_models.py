@@ -3,24 +3,25 @@
 import json
 
 import jax
-import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from orpo_exp import concatenated_forward, load_state
+from orpo_exp import LossConfig, concatenated_forward, load_state
 from orpo_exp.config.settings import GenerateSettings
 from orpo_exp.errors import OrpoError
 from orpo_exp.hf import writer
 from orpo_exp.hf.folder import find_model
 from orpo_exp.hf.rounding import cast_tuned
 from orpo_exp.hf.tensors import as_in_files, trained_tensors
-from orpo_exp.inference.generate import Generator, Request, generate
-from orpo_exp.training.packed.pack import pack
-from orpo_exp.training.packed.row_plan import Microbatch, Shape
-from orpo_exp.training.packed.score import score_packed
+from orpo_exp.inference.generate import Generator, Request
+from orpo_exp.losses.groups import GroupShape
+from orpo_exp.training.packed.forward import packed_forward
+from orpo_exp.training.packed.pack import Capacity, pack
+from orpo_exp.training.packed.row_plan import Shape
 from orpo_exp.training.padded.collate import pad_examples
+from orpo_exp.trees.needs import Unit
 from tests import tiny
 from tests.helpers import EXAMPLES, PROGRAMS, load_model
 
@@ -41,6 +42,12 @@ def save(params, folder, target, dtype="float32"):
         (target / writer.INDEX_FILE).write_text(json.dumps(writer.shard_index(files)))
 
 
+def generate(programs, architecture, mesh, weights, prompts, end_ids, settings):
+    generator = Generator(programs, architecture, mesh, weights, end_ids, settings)
+    requests = [Request(row, prompt) for row, prompt in enumerate(prompts)]
+    return [answer.ids for answer in sorted(generator.answers(requests))]
+
+
 def same_params(left, right):
     return jax.tree.all(jax.tree.map(np.array_equal, left, right))
 
@@ -54,11 +61,12 @@ def edit_config(folder, **changes):
 def test_both_layouts_match_transformers(name, tmp_path):
     golden, state = tiny.golden("models")[name], load_state(tiny.write_model(tmp_path, name))
     has_encoder = state.architecture.spec.encoder is not None
-    row = pack(EXAMPLES, Microbatch(Shape(320, 160 * has_encoder), [[0, 1, 2, 3]]), has_encoder)
+    shape, capacity = Shape(320, 160 * has_encoder), Capacity(8, GroupShape(4), open_states=2)
+    row = pack([EXAMPLES], shape, capacity, Unit.PAIR, has_encoder)
 
     def objective(params):
-        scores = score_packed(state.architecture.bind(params), row, False)
-        means = jnp.stack([scores.chosen_logps, scores.rejected_logps], axis=1)[:4]
+        forward = packed_forward(state.architecture.bind(params), row, LossConfig("response"))
+        means = forward.scores.logps
         return (means[:, 0] - means[:, 1] / 2).sum(), means
 
     grads, packed = jax.jit(jax.grad(objective, has_aux=True))(state.params)
@@ -69,7 +77,7 @@ def test_both_layouts_match_transformers(name, tmp_path):
     forward = jax.jit(lambda *inputs: concatenated_forward(*inputs, has_encoder, -100, 0))
     chosen, rejected, logits, *_ = forward(state, pad_examples(EXAMPLES, 4, 150, has_encoder))
     np.testing.assert_allclose(np.stack([chosen, rejected], 1), golden["means"], atol=1e-4)
-    prompt, answer, _ = EXAMPLES[1]
+    prompt, answer = EXAMPLES[1].prompt_ids, EXAMPLES[1].answers[0].ids
     places = np.arange(len(answer)) + (0 if has_encoder else len(prompt) - 1)
     by_token = np.asarray(jax.nn.log_softmax(logits))[1, places, answer]
     np.testing.assert_allclose(by_token, golden["logprobs"], atol=1e-4)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from orpo_exp.cli.compose import compose_config
+from orpo_exp.composition.compose import compose_config
 from orpo_exp.reporting.runs import Run
 from orpo_exp.storage.paths import write_json
 from orpo_exp.storage.run_folder import RunFolder, scores_file

@@ -112,7 +112,7 @@ def test_running_out_of_memory_gives_advice(model, pairs, tmp_path, monkeypatch)
     def exhausted(*_):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 1 bytes.")
 
-    monkeypatch.setattr(PackedLayout, "train_step", exhausted)
+    monkeypatch.setattr(PackedLayout, "step", exhausted)
     with pytest.raises(OrpoError, match=r"Out of memory.*train\.remat=full.*model\.lora\.rank"):
         run(tmp_path, model, pairs, SETTINGS)
 

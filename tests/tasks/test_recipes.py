@@ -8,7 +8,7 @@ import pytest
 from orpo_exp import concatenated_forward, load_state
 from orpo_exp.errors import OrpoError
 from orpo_exp.training.padded.collate import pad_examples
-from orpo_exp.types import Example
+from orpo_exp.trees.example import Example
 from tests import tiny
 from tests.helpers import metrics, read_jsonl, run, summary, weights, write_jsonl
 
@@ -64,7 +64,7 @@ def test_classification_accuracy_is_over_every_label_and_rises(name, inspect, tm
     rows = [line["row"] for line in read_jsonl(run_dir / "evaluations" / "0.jsonl")]
     ids = inspect(data, model=model).ids
     options = [ids[place][1] for place in range(3)]
-    examples = [Example(ids[row - 1][0], label, label) for row in rows for label in options]
+    examples = [Example.of(ids[row - 1][0], label, label) for row in rows for label in options]
     has_encoder = name == "flan_t5"
     batch = pad_examples(examples, len(examples), 48, has_encoder)
     means = concatenated_forward(load_state(model), batch, has_encoder, -100, 0)[0]

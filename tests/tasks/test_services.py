@@ -18,8 +18,8 @@ import jax
 import pytest
 
 from orpo_exp import console
-from orpo_exp.cli.compose import compose_config
-from orpo_exp.cli.outcome import quieten_libraries
+from orpo_exp.composition.compose import compose_config
+from orpo_exp.composition.outcome import quieten_libraries
 from orpo_exp.errors import OrpoError, explain
 from orpo_exp.hf import folder
 from orpo_exp.hf.model_card import model_card

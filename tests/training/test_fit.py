@@ -19,13 +19,13 @@ from unittest.mock import patch
 import jax
 import numpy as np
 
-from orpo_exp.cli.compose import compose_config
+from orpo_exp.composition.compose import compose_config
 from orpo_exp.parallel.chips import CHIPS
 from orpo_exp.parallel.mesh import make_mesh
 from orpo_exp.parallel.programs import Programs
-from orpo_exp.tasks.shape import model_shape
+from orpo_exp.jobs.shape import model_shape
 from orpo_exp.training import fit, memory
-from orpo_exp.training.layout import Workload
+from orpo_exp.training.workload import Workload
 from orpo_exp.training.setup import make_layout
 
 lengths = np.random.RandomState(0).lognormal(5.2, 0.75, (400, 3)).clip(1, 1000).astype(int)

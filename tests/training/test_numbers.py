@@ -14,6 +14,7 @@ from tests.helpers import (
     command,
     metrics,
     run,
+    trainer,
     weights,
     write_jsonl,
 )
@@ -57,6 +58,19 @@ def test_other_losses_match_trl(loss, pairs, tmp_path):
             assert ours[key] == pytest.approx(theirs[key], rel=1e-4, abs=2e-5), (ours["step"], key)
 
 
+@pytest.mark.parametrize("name", tiny.FEEDBACK_RUNS)
+def test_losses_on_other_feedback_match_trl(name, tmp_path):
+    overrides, make_rows, _ = tiny.FEEDBACK_RUNS[name]
+    model = tiny.write_model(tmp_path, "llama", template=tiny.MARKED_CHATML, adds_start=True)
+    ours, rows = trainer(model, "data.chat_template=none optim.lr=1e-3", overrides), make_rows(24)
+    golden = tiny.golden("trl_feedback")[name]
+    for step, theirs in enumerate(golden):
+        found = ours.step(rows[8 * (step % 3) :][:8])
+        for key in theirs.keys() & {"loss", "grad_norm", "kl", "rewards/chosen", "rewards/margins"}:
+            assert found[key] == pytest.approx(theirs[key], rel=2e-4, abs=5e-5), (step, key)
+    assert name != "kto" or any(step["kl"] > 0.1 for step in golden)
+
+
 def test_reference_scores_are_kept_and_extended_from_the_starting_weights(
     model, pairs, tmp_path, capsys
 ):
@@ -65,7 +79,7 @@ def test_reference_scores_are_kept_and_extended_from_the_starting_weights(
     capsys.readouterr()
     for steps in (2, 4, 5):
         run(tmp_path / "parts", model, pairs, *settings, f"train.steps={steps}")
-    assert re.findall(r"Scoring (\d+) pairs", capsys.readouterr().out) == ["16", "12"]
+    assert re.findall(r"Scoring (\d+) examples", capsys.readouterr().out) == ["16", "12"]
     found, expected = ([line["loss"] for line in metrics(r)] for r in (tmp_path / "parts", whole))
     assert found == pytest.approx(expected, rel=1e-4)
 

@@ -5,7 +5,7 @@ import pytest
 from orpo_exp.errors import Interrupted, OrpoError
 from orpo_exp.parallel import stopping
 from orpo_exp.storage.run_folder import RunFolder
-from orpo_exp.training.stepper import Stepper
+from orpo_exp.training.trainer import Trainer
 from tests.helpers import TIMINGS, read_jsonl, run, summary
 
 SETTINGS = (
@@ -22,18 +22,18 @@ def plain(model, pairs, tmp_path_factory):
 @pytest.fixture
 def events(plain, monkeypatch):
     """Positive for a step that is queued, and negative for one that is logged."""
-    found, start, log = [], Stepper.start, RunFolder.log
+    found, start, log = [], Trainer.start_step, RunFolder.log
 
-    def starting(self, state, step):
-        found.append(step)
-        return start(self, state, step)
+    def starting(self, examples):
+        found.append(self.steps_started + 1)
+        return start(self, examples)
 
     def logging(self, split, step, metrics):
         found.extend([-step] * (split == "train"))
         log(self, split, step, metrics)
 
     monkeypatch.setattr("orpo_exp.tasks.train.runs_ahead", lambda _: True)
-    monkeypatch.setattr(Stepper, "start", starting)
+    monkeypatch.setattr(Trainer, "start_step", starting)
     monkeypatch.setattr(RunFolder, "log", logging)
     return found
 

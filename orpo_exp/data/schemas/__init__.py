@@ -8,13 +8,24 @@ A reader turns a row's cells into a sample, or raises `SkipRow` with the reason.
 import secrets
 import sys
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from orpo_exp.config.settings import DataSettings
-from orpo_exp.data.rows import Cells, Row, Sample, Table, TokenSample, as_text, column_key
+from orpo_exp.data.rows import (
+    Answer,
+    Cells,
+    RefusedRow,
+    Row,
+    Sample,
+    Table,
+    TokenSample,
+    as_text,
+    column_key,
+)
 from orpo_exp.data.schemas import (
     alpaca,
     bedrock,
@@ -30,8 +41,10 @@ from orpo_exp.data.schemas import (
     token_ids,
 )
 from orpo_exp.data.schemas._advice import unrecognised
-from orpo_exp.data.schemas._columns import Columns, Context, MissingColumn, Reader
+from orpo_exp.data.schemas._columns import EXTRA_ROLES, Columns, Context, MissingColumn, Reader
 from orpo_exp.data.schemas._exports import plain_cells
+from orpo_exp.data.schemas._extras import Extras, ExtrasReader
+from orpo_exp.data.schemas._lists import by_sides
 from orpo_exp.data.schemas._names import KNOWN_COLUMNS
 from orpo_exp.data.schemas._verdicts import BadAnswer, UnclearVerdict
 from orpo_exp.data.tools import read_tools
@@ -39,11 +52,16 @@ from orpo_exp.data.turns import make_sample
 from orpo_exp.errors import OrpoError, SkipRow
 from orpo_exp.registry import source_file, user_code
 from orpo_exp.storage.paths import digest_files
+from orpo_exp.trees.example import IS_GOOD
+from orpo_exp.trees.needs import Needs, Unit
 
 __all__ = [
+    "EXTRA_ROLES",
     "SAMPLE_ROWS",
     "Context",
+    "Extras",
     "MissingColumn",
+    "Schema",
     "is_column",
     "recognise",
     "register_schema",
@@ -53,8 +71,17 @@ __all__ = [
 Recogniser = Callable[[Columns], Callable[[Cells], Any] | None]
 
 SAMPLE_ROWS = 500
-_PARTS = ("prompt", "chosen", "rejected", "system", "tools")
+_PARTS = ("prompt", "chosen", "rejected", "system", "tools", "is_good")
 _SCHEMAS: dict[str, Recogniser] = {}
+
+
+class Schema(NamedTuple):
+    """How one table is read."""
+
+    description: str
+    read: Reader
+    extras: ExtrasReader
+    columns: list[str]  # Their names.
 
 
 def register_schema(name: str, recognise: Recogniser) -> None:
@@ -67,8 +94,8 @@ def is_column(name: str) -> bool:
     return column_key(name) in KNOWN_COLUMNS
 
 
-def recognise(table: Table, context: Context) -> tuple[str, Reader] | None:
-    """A description of the table's schema, and its reader. None for a table with no rows."""
+def recognise(table: Table, context: Context) -> Schema | None:
+    """None for a table with no rows."""
     sample = list(islice(table.rows(), SAMPLE_ROWS))
     if not sample:
         return None
@@ -81,16 +108,18 @@ def recognise(table: Table, context: Context) -> tuple[str, Reader] | None:
     return _match(table.name, sample, context)
 
 
-def _match(table: str, sample: list[Row], context: Context) -> tuple[str, Reader]:
+def _match(table: str, sample: list[Row], context: Context) -> Schema:
     plain = [row._replace(cells=plain_cells(row.cells)) for row in sample]
     for name, attempt in reversed(_SCHEMAS.items()):
         columns = Columns(table, sample if _is_users(attempt) else plain, context)
         with user_code(f"The schema '{name}'", when=_is_users(attempt)):
             reader = attempt(columns)
         if reader is not None and columns.obeys_overrides():
+            read = partial(_read_plain, reader)
             if _is_users(attempt):
-                return columns.describe(name), partial(_read_as_pair, name, reader, context)
-            return columns.describe(name), partial(_read_plain, reader)
+                read = partial(_read_users, name, reader, context)
+            names = [column.name for column in columns.by_key.values()]
+            return Schema(columns.describe(name), read, ExtrasReader(columns), names)
     raise unrecognised(Columns(table, plain, context))
 
 
@@ -98,11 +127,11 @@ def _read_plain(read: Reader, cells: Cells) -> Sample | TokenSample:
     return read(plain_cells(cells))
 
 
-def _can_read(sample: list[Row], settings: DataSettings, needs_pairs: bool) -> bool:
+def _can_read(sample: list[Row], settings: DataSettings, needs: Needs) -> bool:
     """Whether at least half of the rows would give an answer, and two that differ."""
     try:
-        context = Context([Table("", lambda: iter(sample))], settings, needs_pairs)
-        _, read = _match("", sample, context)
+        context = Context([Table("", lambda: iter(sample))], settings, needs)
+        read = _match("", sample, context).read
     except OrpoError as error:
         return isinstance(error, UnclearVerdict)  # That error has overrides of its own.
     usable = 0
@@ -110,14 +139,15 @@ def _can_read(sample: list[Row], settings: DataSettings, needs_pairs: bool) -> b
         try:
             found = read(row.cells)
         except SkipRow as skip:
-            usable += isinstance(skip, BadAnswer)  # It was read rightly.
+            usable += isinstance(skip, BadAnswer | RefusedRow)  # It was read rightly.
             continue
-        is_sound = found.chosen and found.rejected not in ("", found.chosen)
-        usable += bool(is_sound or getattr(found, "extras", ()))
+        said = [own[:3] if isinstance(own, Answer) else own for own in found.answers]
+        is_empty = any(own in ([], ("", "", [])) for own in said)
+        usable += not is_empty and said[1:] != said[:1]
     return 2 * usable >= len(sample)
 
 
-def _read_as_pair(name: str, read: Any, context: Context, cells: Cells) -> Sample | TokenSample:
+def _read_users(name: str, read: Any, context: Context, cells: Cells) -> Sample | TokenSample:
     """A user's reader gives a dict, which then meets the same rules as a row of plain pairs."""
     with user_code(f"The schema '{name}'"):
         row = read(cells)
@@ -125,14 +155,21 @@ def _read_as_pair(name: str, read: Any, context: Context, cells: Cells) -> Sampl
         found = f"the keys {list(row)}" if isinstance(row, Mapping) else f"a {type(row).__name__}"
         raise OrpoError(
             f"The reader of the schema '{name}' returned {found}. Return a dict with "
-            f"{', '.join(_PARTS[:3])} and optionally system and tools, or raise orpo_exp.SkipRow."
+            f"{', '.join(_PARTS[:3])} and optionally system, tools and is_good, or raise "
+            "orpo_exp.SkipRow."
         )
     answers = {side: row[side] for side in ("chosen", "rejected") if side in row}
-    if context.needs_pairs and "rejected" not in answers:
-        raise SkipRow("rejected is missing")
+    listed = by_sides(answers)
+    if "rejected" not in answers:
+        if context.needs.unit == Unit.VERDICT and "is_good" in row:
+            listed = listed._replace(columns={IS_GOOD: [bool(row["is_good"])]})
+        elif context.needs_pairs:
+            raise SkipRow("rejected is missing")
+        elif not row.get("is_good", True):
+            raise SkipRow("is_good marks the answer as a bad one")
     system = as_text(row.get("system") or "", "system")
-    sample = make_sample(row.get("prompt"), answers, system, context.keep_strings)
-    return sample._replace(tools=read_tools(row.get("tools")))
+    sample = make_sample(row.get("prompt"), listed.answers, system, context.keep_strings)
+    return replace(sample, tools=read_tools(row.get("tools")), answer_columns=listed.columns)
 
 
 def _is_users(attempt: Recogniser) -> bool:

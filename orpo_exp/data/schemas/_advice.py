@@ -8,19 +8,22 @@ from typing import Any
 
 from orpo_exp.data.schemas._columns import Column, Columns, override
 from orpo_exp.errors import OrpoError
+from orpo_exp.trees.needs import Unit
+
+_LOSS_FOR = {Unit.CHOSEN: "loss=sft", Unit.VERDICT: "loss=kto"}
 
 
 def tried(
-    columns: Columns, sft: bool = False, winner_values: tuple[str, ...] = (), **roles: Any
+    columns: Columns, unit: Unit | None = None, winner_values: tuple[str, ...] = (), **roles: Any
 ) -> str:
     """The overrides as they are typed, or nothing if they don't work."""
     context = columns.context
     settings = replace(context.settings, columns=replace(context.settings.columns, **roles))
     settings = replace(settings, winner_values=winner_values or settings.winner_values)
-    needs_pairs = context.needs_pairs and not sft
-    if context.can_read is None or not context.can_read(columns.sample, settings, needs_pairs):
+    needs = context.needs._replace(unit=unit or context.needs.unit)
+    if context.can_read is None or not context.can_read(columns.sample, settings, needs):
         return ""
-    words = ["loss=sft"] * (sft and context.needs_pairs)
+    words = [_LOSS_FOR[needs.unit]] if needs != context.needs else []
     words += [override(role, name) for role, name in roles.items()]
     values = [shlex.quote(f"data.winner_values=[{','.join(winner_values)}]")] * bool(winner_values)
     return " ".join(words + values)
@@ -33,7 +36,7 @@ def for_role(columns: Columns, role: str) -> str:
     if role == "prompt":  # Beside a title or a note, the longest text is the question.
         found.sort(key=lambda column: -sum(len(str(value)) for value in columns.values(column)))
     ranked = sorted(found, key=lambda column: -_likeness(role, column))
-    return next(filter(None, (tried(columns, False, (), **{role: c.name}) for c in ranked[:5])), "")
+    return next(filter(None, (tried(columns, None, (), **{role: c.name}) for c in ranked[:5])), "")
 
 
 def needs_prompt(columns: Columns) -> OrpoError:
@@ -60,7 +63,7 @@ def unrecognised(columns: Columns) -> OrpoError:
         "labelled text": tried(columns, **lone, label=labels[0].name)
         if lone and labels and few_texts
         else "",
-        "plain text": tried(columns, sft=True, **lone) if lone and few_texts else "",
+        "plain text": tried(columns, unit=Unit.CHOSEN, **lone) if lone and few_texts else "",
     }
     lines = [f"  {kind + ':':15} {typed}" for kind, typed in found.items() if typed]
     remedy = "Name them with data.columns.*; --help lists the roles, and docs/data.md the schemas."

@@ -4,6 +4,7 @@ import re
 import shlex
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
@@ -21,7 +22,9 @@ from orpo_exp.data.rows import (
 from orpo_exp.data.schemas._exports import plain_cells
 from orpo_exp.data.turns import is_messages
 from orpo_exp.errors import OrpoError, SkipRow, did_you_mean
+from orpo_exp.trees.needs import Needs, Unit
 
+EXTRA_ROLES = ("weight", "margin", "category")  # Any schema may have these.
 Reader = Callable[[Cells], Sample | TokenSample]
 
 
@@ -76,11 +79,16 @@ class Context:
 
     tables: list[Table]
     settings: DataSettings
-    needs_pairs: bool
+    needs: Needs
     reads_prompts: bool = False  # True where the answers are ignored.
     # Whether some sample rows can be read under other settings. None while that is being tried.
-    can_read: Callable[[list[Row], DataSettings, bool], bool] | None = None
+    can_read: Callable[[list[Row], DataSettings, Needs], bool] | None = None
     _distinct: dict[str, list[str]] = field(default_factory=dict)
+
+    @property
+    def needs_pairs(self) -> bool:
+        """Whether good answers alone would not do."""
+        return self.needs.unit != Unit.CHOSEN
 
     @property
     def keep_strings(self) -> bool:
@@ -128,14 +136,22 @@ class Columns:
         }
         if named.get("verdict") == "none":
             del named["verdict"]
-        self.overrides = {role: self._named(role, name) for role, name in named.items()}
+        if context.needs.unit == Unit.VERDICT and "label" in named and "text" not in named:
+            named.setdefault("verdict", named.pop("label"))  # TRL's name for it.
+        self.extras: dict[str, Column] = {}  # By role. A table may lack them.
+        for role in EXTRA_ROLES:
+            with suppress(MissingColumn):
+                if role in named:
+                    self.extras[role] = self.named(role, named.pop(role))
+        self.numbers = {name: self._number_column(name) for name in context.needs.columns}
+        self.overrides = {role: self.named(role, name) for role, name in named.items()}
 
     def find(self, role: str, *tiers: Iterable[str]) -> Column | None:
         """Take a column for `role`: the user's, else one of that name, else by the first tier of
         aliases that has any. Two of one tier are ambiguous."""
         if role in self.overrides:
             return self.take(role, self.overrides[role])
-        free = {column.key: column for column in self.free()}
+        free = {column.key: column for column in self.untaken()}
         for aliases in ([column_key(role)], *tiers):
             found = [free[key] for key in dict.fromkeys(aliases) if key in free]
             if len(found) > 1:
@@ -150,6 +166,11 @@ class Columns:
         return column
 
     def free(self) -> list[Column]:
+        """Those that nothing reads, and whose role may be guessed."""
+        read = {column.key for column in (*self.extras.values(), *self.numbers.values())}
+        return [column for column in self.untaken() if column.key not in read]
+
+    def untaken(self) -> list[Column]:
         used = {_root(column) for column in (*self.taken.values(), *self.overrides.values())}
         return [column for key, column in self.by_key.items() if key not in used]
 
@@ -206,7 +227,7 @@ class Columns:
         roles = ", ".join(
             role if column.name == role else f"{role} = {column.name}"
             for role, column in sorted(
-                self.taken.items(), key=lambda item: places.get(_root(item[1]), 0)
+                (self.taken | self.extras).items(), key=lambda item: places.get(_root(item[1]), 0)
             )
         )
         unused = [column.name for column in self.free() if self.values(column)]
@@ -218,7 +239,14 @@ class Columns:
         names = ", ".join(repr(column.name[:60]) for column in list(self.by_key.values())[:40])
         return kind(f"{self.table}: {cause}. Its columns are: {names}.\n{remedy}")
 
-    def _named(self, role: str, name: str) -> Column:
+    def _number_column(self, name: str) -> Column:
+        try:
+            return self.named("", name)
+        except MissingColumn:
+            cause = f"there is no column '{name}', which the loss names in NEEDS_COLUMNS"
+            raise self.error(cause, "Add that column, or name one of these.") from None
+
+    def named(self, role: str, name: str) -> Column:
         if any(name in row.cells for row in self.sample):
             return Column(name, column_key(name))
         question = column_key(name.removesuffix(".responses"))

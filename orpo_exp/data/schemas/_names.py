@@ -20,6 +20,7 @@ CHOSEN = [
 REJECTED = [
     *_with_nouns("rejected", "nonpreferred", "dispreferred", "bad", "worse", "negative"),
     "responsek",
+    *("rejectedresponses", "rejectedanswers", "rejectedlist", "rejecteds", "negatives"),
 ]
 COMPLETION = ["completion", "response", "answer", "output", "target", "assistant", "reply"]
 TEXT = ["sentence", "content", "document", "review", "body", "tweet", "comment", "message"]
@@ -37,6 +38,7 @@ ANSWERS = [
     "replies",
 ]
 ANSWER = [*_NOUNS, "content", "generation", "message", "messages", "value"]
+STOPPED = ["stopped", "finishreason", "stopreason"]
 RANK = ["rank", "ranks"]
 SCORE = ["overallscore", "score", "scores", "rating", "ratings", "reward", "rewards", "pmscore"]
 

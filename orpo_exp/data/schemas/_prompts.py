@@ -2,18 +2,19 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from orpo_exp.data.rows import Cells, Sample, as_structure, as_text, column_key, with_numbers
 from orpo_exp.data.schemas import _names
-from orpo_exp.data.schemas._advice import for_role, tried
 from orpo_exp.data.schemas._columns import Column, Columns, Reader, field_at
+from orpo_exp.data.schemas._lists import Listed, by_sides
 from orpo_exp.data.tools import read_tools
 from orpo_exp.data.turns import is_messages, make_sample, read_messages, read_system, turn
 from orpo_exp.errors import SkipRow
 
 Prompt = Callable[[Cells], Any]
-Answers = Callable[[Cells], dict[str, Any]]
+Answers = Callable[[Cells], dict[str, Any] | Listed]
 
 
 def find_prompt(columns: Columns) -> Prompt | None:
@@ -71,7 +72,7 @@ def _twins(columns: Columns) -> dict[str, str]:
     return {k: v for k, v in found.items() if columns.could_be_answers(columns.by_key[k])} or found
 
 
-def answers_in(*answers: Column) -> Answers:
+def answers_in(*answers: Column) -> Callable[[Cells], dict[str, Any]]:
     return lambda cells: {column.name: column.require(cells) for column in answers}
 
 
@@ -87,10 +88,12 @@ def reader(columns: Columns, prompt: Prompt | None, answers: Answers) -> Reader:
     keep_strings, asked_in = columns.context.keep_strings, columns.taken.get("prompt")
     has_turn_lists = asked_in is not None and columns.mostly(asked_in, is_turn_list)
 
-    stopped = find_stopped(columns)
+    stopped, spelled_lists = find_stopped(columns), _spelled_lists(columns)
+    every_turn = columns.context.needs.nll_scope == "assistant"
 
     def read(cells: Cells) -> Sample:
-        found = answers(cells)
+        given = answers(cells)
+        found = given.answers if isinstance(given, Listed) else given
         try:
             asked = prompt(cells) if prompt else None
         except SkipRow:
@@ -99,6 +102,11 @@ def reader(columns: Columns, prompt: Prompt | None, answers: Answers) -> Reader:
             asked = None  # Whole conversations bring their own.
         if has_turn_lists and all(map(is_turn_list, (asked, *found.values()))):
             asked, found = None, {name: _interleave(asked, x, name) for name, x in found.items()}
+        if isinstance(given, Listed):
+            listed = given._replace(answers=found)
+        else:
+            sides = {k: as_structure(x) if k in spelled_lists else x for k, x in found.items()}
+            listed = by_sides(sides)
         told = read_system(system.get(cells), system.name) if system else ""
         defined = (
             tools.get(cells)
@@ -109,25 +117,49 @@ def reader(columns: Columns, prompt: Prompt | None, answers: Answers) -> Reader:
         )
         own = with_numbers(as_structure(arguments.get(cells))) if arguments else None
         own = {k: v for k, v in own.items() if v is not None} if isinstance(own, dict) else None
-        sample = make_sample(asked, found, told, keep_strings)
-        return sample._replace(tools=read_tools(defined), template_args=own, stopped=stopped(cells))
+        sample = make_sample(asked, listed.answers, told, keep_strings, every_turn)
+        flags = listed.stopped or stopped(cells)
+        return replace(
+            sample,
+            # One flag for the rejected side stands for each answer of its list.
+            answers=tuple(
+                answer._replace(stopped=flags[min(place, len(flags) - 1)])
+                for place, answer in enumerate(sample.answers)
+            ),
+            tools=read_tools(defined),
+            template_args=own,
+            answer_columns=listed.columns,
+            left_out=listed.left_out,
+        )
 
     return read
 
 
+def _spelled_lists(columns: Columns) -> set[str]:
+    """A CSV file has a list of rejected answers as text. Where the chosen answers are such text
+    too, the task is to write lists."""
+    chosen, rejected = columns.taken.get("chosen"), columns.taken.get("rejected")
+    if chosen is None or rejected is None or any(map(is_turn_list, columns.values(chosen))):
+        return set()
+    return {rejected.name} if columns.mostly(rejected, is_turn_list) else set()
+
+
 def find_stopped(columns: Columns) -> Callable[[Cells], tuple[bool, ...]]:
     """Whether each answer ended by itself, as our own files and OpenAI's logs record it."""
-    lone = [] if "rejected" in columns.taken else ["stopped", "finishreason", "stopreason"]
+    lone = [] if "rejected" in columns.taken else _names.STOPPED
     flags = [
         columns.find("chosen_stopped", ["chosenfinishreason"], *([name] for name in lone)),
         columns.find("rejected_stopped", ["rejectedfinishreason"]),
     ]
 
     def stopped(cells: Cells) -> tuple[bool, ...]:
-        values = (column_key(str(flag.get(cells))) if flag else "" for flag in flags)
-        return tuple(value not in ("false", "0", "length", "maxtokens") for value in values)
+        return tuple(flag is None or means_stopped(flag.get(cells)) for flag in flags)
 
     return stopped
+
+
+def means_stopped(value: Any) -> bool:
+    return column_key(str(value)) not in ("false", "0", "length", "maxtokens")
 
 
 def _defines_tools(value: Any) -> bool:
@@ -155,17 +187,3 @@ def pair_reader(columns: Columns) -> Reader | None:
     answers = find_answers(columns)
     prompt = answers and find_prompt(columns)
     return reader(columns, prompt, answers_in(*answers)) if answers and prompt else None
-
-
-def require_sft(columns: Columns, what: str, missing_role: str | None = None) -> None:
-    if columns.context.needs_pairs and columns.obeys_overrides():
-        other = missing_role and for_role(columns, missing_role)
-        remedies = []
-        if tried(columns, sft=True):
-            remedies.append("To learn to imitate it, add loss=sft.")
-        if other:
-            remedies.append(f"If this is the {missing_role} column, add {other}")
-        raise columns.error(
-            f"it holds {what}, but this loss needs a chosen and a rejected answer",
-            " ".join(remedies) or "docs/data.md lists the schemas that can be read.",
-        )

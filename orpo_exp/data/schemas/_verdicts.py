@@ -9,7 +9,7 @@ from orpo_exp.data.rows import Cells, as_structure, column_key
 from orpo_exp.data.schemas._columns import Column, Columns, override
 from orpo_exp.errors import OrpoError, SkipRow
 
-Verdict = Callable[[Cells], bool | None]  # None for an answer that nobody rated.
+Verdict = Callable[[Cells], float | None]  # The share of good votes, or None if nobody voted.
 NO_COLUMN = "none"
 
 # These mean the same under any column's name.
@@ -54,7 +54,7 @@ _MAY_SAY = re.compile(
 
 
 class BadAnswer(SkipRow):
-    """The row's verdict says that its answer is not one to imitate."""
+    """The row was read rightly, and its verdict leaves its answer of no use."""
 
 
 class UnclearVerdict(OrpoError):
@@ -120,9 +120,9 @@ def _may_be_verdicts(seen: set[str]) -> bool:
 
 
 def _reader(column: Column, is_good: Callable[[str], bool]) -> Verdict:
-    def verdict(cells: Cells) -> bool | None:
+    def verdict(cells: Cells) -> float | None:
         votes = [is_good(vote) for vote in _votes(column.get(cells))]
-        return 2 * sum(votes) > len(votes) if votes else None
+        return sum(votes) / len(votes) if votes else None
 
     return verdict
 

@@ -1,13 +1,11 @@
 """Two answers, and a column that says which won or a score for each. Ties are skipped."""
 
-import math
 import re
-import unicodedata
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from orpo_exp.data.rows import Cells, as_text, column_key
+from orpo_exp.data.rows import Cells, as_number, as_text, column_key
 from orpo_exp.data.schemas import _names
 from orpo_exp.data.schemas._advice import needs_prompt, tried
 from orpo_exp.data.schemas._columns import Column, Columns, Reader
@@ -51,7 +49,7 @@ def recognise(columns: Columns) -> Reader | None:
         found = answers_in(*(sides if first_wins(cells) else sides[::-1]))(cells)
         if judged_turn is None or not judged_turn.text_or_empty(cells):
             return found
-        number = read_score(judged_turn.require(cells), judged_turn.name)
+        number = as_number(judged_turn.require(cells), judged_turn.name)
         return {name: _up_to_answer(turns, number, name) for name, turns in found.items()}
 
     return reader(columns, prompt, answers)
@@ -173,7 +171,7 @@ def _winner_advice(columns: Columns, winner: Column, sides: Sides, seen: set[str
 
 
 def _by_sign(winner: Column, first_is_negative: bool, cells: Cells) -> bool:
-    if not (strength := read_score(winner.require(cells), winner.name)):
+    if not (strength := as_number(winner.require(cells), winner.name)):
         raise SkipRow("the two answers tie")
     return (strength < 0) == first_is_negative
 
@@ -204,22 +202,9 @@ def _by_scores(columns: Columns, sides: Sides, marks: Marks) -> Judge | None:
         return None
 
     def first_wins(cells: Cells) -> bool:
-        scores = [read_score(column.require(cells), column.name) for column in (first, second)]
+        scores = [as_number(column.require(cells), column.name) for column in (first, second)]
         if scores[0] == scores[1]:
             raise SkipRow("the two answers tie")
         return scores[0] > scores[1]
 
     return first_wins
-
-
-def read_score(value: Any, name: str) -> float:
-    text = unicodedata.normalize("NFKC", as_text(value, name)).strip().replace("\u2212", "-")
-    if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", text):
-        raise SkipRow(f"{name} is '{text}', where the comma could mark thousands or decimals")
-    try:
-        score = float({"true": "1", "false": "0"}.get(text.lower(), text).replace(",", "."))
-    except ValueError:
-        score = math.nan
-    if not math.isfinite(score):
-        raise SkipRow(f"{name} is '{text[:40]}', not a finite number")
-    return score

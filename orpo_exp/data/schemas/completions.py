@@ -1,12 +1,11 @@
-"""A prompt and one answer, or one conversation that ends with it, for `loss=sft`."""
-
-from typing import Any
+"""A prompt and one answer, or one conversation that ends with it, with or without a verdict."""
 
 from orpo_exp.data.rows import Cells
 from orpo_exp.data.schemas import _names
 from orpo_exp.data.schemas._columns import Columns, Reader
-from orpo_exp.data.schemas._prompts import answers_in, find_prompt, reader, require_sft
-from orpo_exp.data.schemas._verdicts import BadAnswer, find_verdict
+from orpo_exp.data.schemas._lists import Listed
+from orpo_exp.data.schemas._lone import lone_answers
+from orpo_exp.data.schemas._prompts import answers_in, find_prompt, reader
 from orpo_exp.data.turns import is_conversation
 
 
@@ -21,12 +20,9 @@ def recognise(columns: Columns) -> Reader | None:
             return None
     elif answer.key == "target" and columns.taken["prompt"].key == "text":
         return None  # Labelled text.
-    require_sft(columns, "one answer a row", "rejected")
-    verdict = find_verdict(columns)
+    verdict = lone_answers(columns, missing_role="rejected")
 
-    def answers(cells: Cells) -> dict[str, Any]:
-        if verdict and verdict(cells) is False:
-            raise BadAnswer(f"{columns.taken['verdict'].name} marks the answer as a bad one")
-        return answers_in(answer)(cells)
+    def answers(cells: Cells) -> Listed:
+        return Listed(columns=verdict(cells), answers=answers_in(answer)(cells))
 
     return reader(columns, prompt, answers)

@@ -31,8 +31,13 @@ def _with_another_ending(columns: Columns) -> Reader | None:
     def answers(cells: Cells) -> dict[str, Any]:
         chosen, other = whole.require(cells), rejected.require(cells)
         if isinstance(chosen, list) and not (is_conversation(other) and is_messages(other)):
-            ending = other if is_messages(other) else {"role": "assistant", "content": other}
-            other = chosen[:-1] + (ending if isinstance(ending, list) else [ending])
+            is_several = isinstance(other, list) and not is_messages(other)
+            other = [_ending_in(chosen, own) for own in (other if is_several else [other])]
         return {whole.name: chosen, rejected.name: other}
 
     return reader(columns, None, answers)
+
+
+def _ending_in(conversation: list[Any], answer: Any) -> list[Any]:
+    ending = answer if is_messages(answer) else {"role": "assistant", "content": answer}
+    return conversation[:-1] + (ending if isinstance(ending, list) else [ending])

@@ -6,7 +6,7 @@ from typing import Any
 
 import xxhash
 
-from orpo_exp.data.rows import Cells, Sample, as_structure, as_text
+from orpo_exp.data.rows import Answer, Cells, Sample, as_structure, as_text
 from orpo_exp.data.schemas import _names
 from orpo_exp.data.schemas._columns import Column, Columns, Reader
 from orpo_exp.errors import SkipRow
@@ -52,9 +52,10 @@ def recognise(columns: Columns) -> Reader | None:
             len(ranks) - 1
         )
         wrong = spellings[(ranks[_meaning(right)] + 1 + draw) % len(ranks)]
+        answers = (Answer(right.strip()), Answer(wrong))
         if keep_strings:
-            return Sample(prompt + "\n", right.strip(), wrong, label=_meaning(right))
-        return Sample(prompt, right.strip(), wrong, is_chat=True, label=_meaning(right))
+            return Sample(prompt + "\n", answers, label=_meaning(right))
+        return Sample(prompt, answers, is_chat=True, label=_meaning(right))
 
     return read
 

@@ -1,15 +1,15 @@
-"""A list of answers, with ranks, scores or the winner's index. The best meets the worst."""
+"""A list of answers, with ranks, scores or the winner's index."""
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
-from orpo_exp.data.rows import Cells, as_structure, column_key
+from orpo_exp.data.rows import Cells, as_number, as_structure, column_key
 from orpo_exp.data.schemas import _names
 from orpo_exp.data.schemas._advice import needs_prompt, tried
 from orpo_exp.data.schemas._columns import Column, Columns, MissingColumn, Reader, field_at
-from orpo_exp.data.schemas._prompts import find_prompt, reader
-from orpo_exp.data.schemas.compared import read_score
+from orpo_exp.data.schemas._lists import Listed, by_ratings, pairing_of
+from orpo_exp.data.schemas._prompts import find_prompt, means_stopped, reader
 from orpo_exp.data.turns import is_conversation
 from orpo_exp.errors import OrpoError, SkipRow
 
@@ -45,16 +45,16 @@ def recognise(columns: Columns) -> Reader | None:
     if prompt is None and not any(is_conversation(field_at(item, text)) for item in items):
         raise needs_prompt(columns)
 
-    def answers(cells: Cells) -> dict[str, Any]:
+    pairing, ending = pairing_of(columns.context), _field(items, _names.STOPPED)
+
+    def answers(cells: Cells) -> Listed:
         if not isinstance(found := as_structure(listed.require(cells)), list):
             raise SkipRow(f"{listed.name} is not a list")
-        rated = [(merit, -at) for at, merit in enumerate(merits(cells, found)) if merit is not None]
-        if len(rated) < 2:
+        ratings = merits(cells, found)
+        if len(ratings) - ratings.count(None) < 2:
             raise SkipRow(f"{listed.name} has fewer than two answers with a rank or a score")
-        if max(rated)[0] == min(rated)[0]:
-            raise SkipRow("the answers tie")
-        best, worst = (field_at(found[-at], text) for _, at in (max(rated), min(rated)))
-        return {"the best answer": best, "the worst answer": worst}
+        stopped = [ending is None or means_stopped(field_at(item, [ending])) for item in found]
+        return by_ratings([field_at(item, text) for item in found], ratings, stopped, pairing)
 
     return reader(columns, prompt, answers)
 
@@ -116,7 +116,7 @@ def _find_merits(columns: Columns, listed: Column, items: list[Any]) -> Merits |
         if named:
             raise _missing(columns, listed, role)
     winner = columns.find("winner", _names.WINNER, ["label"])
-    return _by_index(columns, winner) if winner else None
+    return _by_index(columns, winner, listed) if winner else None
 
 
 def _ordering(role: str, name: str, beside: Column | None) -> Merits:
@@ -129,26 +129,27 @@ def _ordering(role: str, name: str, beside: Column | None) -> Merits:
         found: list[float | None] = [None] * len(values)
         for at, value in enumerate(values):
             if value is not None and str(value).strip().lower() not in ("", "n/a", "nan"):
-                found[at] = read_score(value, name) * (-1 if role == "rank" else 1)
+                found[at] = as_number(value, name) * (-1 if role == "rank" else 1)
         return found
 
     return merits
 
 
-def _by_index(columns: Columns, winner: Column) -> Merits:
+def _by_index(columns: Columns, winner: Column, listed: Column) -> Merits:
     seen = set()
     for text in columns.context.distinct(winner):
         with suppress(SkipRow):
-            seen.add(read_score(text, winner.name))
+            seen.add(as_number(text, winner.name))
     stated = [
-        read_score(value, "data.winner_values")
+        as_number(value, "data.winner_values")
         for value in columns.context.settings.winner_values
         if value.lstrip("-").isdigit()
     ]
     # A label of 1 often means that the first answer won, so only a choice is taken as an index.
-    is_index = winner.key != "label" and (0 in seen) != (2 in seen)
+    most = max(len(as_structure(x)) for x in columns.values(listed) if _is_list(x))
+    is_index = winner.key != "label" and (0 in seen) != (most in seen)
     if len(stated) != 2 and not is_index:
-        values = ("1", "2") if 2 in seen and 0 not in seen else ("0", "1")
+        values = ("1", "2") if 0 not in seen and max(seen, default=0) >= 2 else ("0", "1")
         typed = tried(columns, winner=winner.name, winner_values=values)
         remedy = (
             f"If {values[0]} means the first, add {typed}" if typed else "Set data.winner_values."
@@ -157,12 +158,13 @@ def _by_index(columns: Columns, winner: Column) -> Merits:
     first, second = stated or ((0, 1) if 0 in seen else (1, 2))
 
     def merits(cells: Cells, answers: list[Any]) -> list[float | None]:
-        if len(answers) != 2:
+        if len(answers) > 2 and pairing_of(columns.context) == "best_worst":
             raise SkipRow(
-                f"{winner.name} names the best of {len(answers)} answers, but not the worst"
+                f"{winner.name} names the best of {len(answers)} answers, but not the worst; "
+                "data.pairs=best_rest trains on them"
             )
-        verdict = read_score(winner.require(cells), winner.name)
-        return [float(verdict == first), float(verdict == second)]
+        verdict = as_number(winner.require(cells), winner.name)
+        return [float(verdict == first + at * (second - first)) for at in range(len(answers))]
 
     return merits
 

@@ -3,10 +3,15 @@
 import re
 from typing import Any
 
-from orpo_exp.data.rows import Cells, TokenSample, shared_length
+import numpy as np
+
+from orpo_exp.data.rows import Cells, TokenSample, as_structure, shared_length, with_numbers
 from orpo_exp.data.schemas._columns import Column, Columns, Reader
-from orpo_exp.data.schemas._prompts import find_stopped, require_sft
+from orpo_exp.data.schemas._lone import lone_answers
+from orpo_exp.data.schemas._prompts import find_stopped
 from orpo_exp.errors import SkipRow
+from orpo_exp.trees.needs import Unit
+from orpo_exp.trees.plain import checked, from_outline
 
 
 def _is_ids(value: Any) -> bool:
@@ -43,8 +48,12 @@ def recognise(columns: Columns) -> Reader | None:
     rejected, prompt = _find(columns, "rejected"), _find(columns, "prompt")
     if prompt is None:
         columns.taken.pop("prompt", None)  # It is text, if it is there.
-    if rejected is None or not columns.values(rejected):
-        require_sft(columns, "one answer a row")
+    tree = columns.find("tree")
+    is_lone = rejected is None or not columns.values(rejected)
+    if tree is not None and not columns.mostly(tree, _is_tree):
+        tree = columns.taken.pop("tree") and None
+    has_own_verdicts = tree is not None and columns.context.needs.unit == Unit.VERDICT
+    verdict = lone_answers(columns) if is_lone and not has_own_verdicts else None
     labels = columns.find("chosen_labels")
     whole = labels is not None or prompt is None or chosen.key.endswith("inputids")
 
@@ -58,8 +67,11 @@ def recognise(columns: Columns) -> Reader | None:
         return [token for token, is_real in zip(ids, kept, strict=True) if is_real]
 
     def read(cells: Cells) -> TokenSample:
+        if tree is not None and tree.get(cells):
+            return _read_tree(tree.get(cells), columns.context.needs.unit)
+        own = verdict(cells) if verdict else {}
         answers = [sequence(chosen, cells)]
-        if rejected and (columns.context.needs_pairs or rejected.get(cells)):
+        if rejected and ((columns.context.needs_pairs and not is_lone) or rejected.get(cells)):
             answers.append(sequence(rejected, cells))
         start = sequence(prompt, cells) if prompt else []
         if prompt is None and len(answers) > 1:
@@ -69,8 +81,25 @@ def recognise(columns: Columns) -> Reader | None:
                 start = start[: next((i for i, mark in enumerate(marks) if mark >= 0), 0)]
         if whole and all(answer[: len(start)] == start for answer in answers):
             answers = [answer[len(start) :] for answer in answers]
-        return TokenSample(
-            start, answers[0], answers[1] if len(answers) > 1 else None, stopped(cells)
-        )
+        return TokenSample(start, tuple(answers), stopped(cells), answer_columns=own)
 
     return read
+
+
+def _is_tree(value: Any) -> bool:
+    return isinstance(found := as_structure(value), dict) and "spans" in found
+
+
+def _read_tree(value: Any, unit: Unit) -> TokenSample:
+    """As `task=inspect` writes an example that is more than a pair."""
+    try:
+        found = with_numbers(as_structure(value))
+        tree = checked(from_outline(found, np.array(found["ids"], np.int32)))
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
+        raise SkipRow("tree is not as task=inspect writes it") from None
+    if unit == Unit.CHOSEN and not tree.is_good:
+        raise SkipRow("tree marks the answer as a bad one")
+    if unit in (Unit.PAIR, Unit.RANKING) and not tree.pairs:
+        raise SkipRow("tree has no rejected answer")
+    answers = tuple(answer.ids.tolist() for answer in tree.answers)
+    return TokenSample(tree.prompt_ids.tolist(), answers, [False] * len(answers), tree)

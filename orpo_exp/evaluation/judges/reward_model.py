@@ -18,7 +18,7 @@ from orpo_exp.evaluation.frozen import load_frozen
 from orpo_exp.evaluation.judges import Case, Judge, Score
 from orpo_exp.hf.folder import ModelFolder, find_model
 from orpo_exp.hf.stored import open_tensors
-from orpo_exp.inference.generate import read_width
+from orpo_exp.inference.generate import prefill_width
 from orpo_exp.kernels.matmul import matmul
 from orpo_exp.models.architecture import Architecture
 from orpo_exp.parallel.mesh import row_count, sharding
@@ -50,8 +50,10 @@ class RewardModel(Judge):
         for start in range(0, len(cases), _SORTED):
             texts = [self._ids(case) for case in cases[start : start + _SORTED]]
             found: dict[int, float] = {}
-            for width in sorted({read_width(len(ids)) for ids in texts}):
-                alike = [n for n, ids in enumerate(texts) if ids and read_width(len(ids)) == width]
+            for width in sorted({prefill_width(len(ids)) for ids in texts}):
+                alike = [
+                    n for n, ids in enumerate(texts) if ids and prefill_width(len(ids)) == width
+                ]
                 found |= zip(alike, self._rewards([texts[n] for n in alike], width), strict=True)
             yield from map(found.get, range(len(texts)))
 

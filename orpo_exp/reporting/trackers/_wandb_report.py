@@ -12,6 +12,7 @@ _CURVES = {
     "Reward margin": ("rewards/margins",),
     "Log odds": ("log_odds_chosen", "log_odds_ratio"),
     "Log-probabilities": ("logps/chosen", "logps/rejected"),
+    "KL from the reference": ("kl",),
     "NLL": ("nll_loss",),
 }
 

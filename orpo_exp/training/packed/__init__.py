@@ -1,1 +1,1 @@
-"""The packed layout: many pairs in a row, and each prompt once."""
+"""The packed layout: many examples in a row, and each common prefix once."""

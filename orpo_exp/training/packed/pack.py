@@ -1,96 +1,150 @@
-"""The packed layout: many pairs in a row, and each prompt once.
+"""The packed layout: a row holds the prefix tree of its examples, in depth-first order.
 
-A pair is a trunk (its prompt without the last token) and two branches that each begin with that
-last token, so every position has exactly one target:
+Each branch begins with the token before it, so every slot has exactly one target. For one pair:
 
-    token          p0  p1 | p2  c0  c1 | p2  r0 | next pair ...
+    token          p0  p1 | p2  c0  c1 | p2  r0 | the next tree ...
     position        0   1 |  2   3   4 |  2   3 |  0 ...
     target         p1  p2 | c0  c1 eos | r0 eos |
     visible_until   7   7 |  5   5   5 |  7   7 |
 
-An encoder-decoder has no trunk. Its branches begin with the decoder's start token, and its prompts
-lie in a second row, for the encoder.
+An encoder-decoder's trees begin with the decoder's start token, and its prompts lie in a second
+row, for the encoder.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import jax
 import numpy as np
+from flax import struct
 
-from orpo_exp.training.packed.row_plan import Microbatch
-from orpo_exp.types import (
-    CHOSEN,
-    NO_SLOT,
-    PARTS,
-    PROMPT,
-    REJECTED,
-    Example,
-    PackedRows,
-    Prompts,
-    TokenRows,
-)
+from orpo_exp.losses.groups import Groups, GroupShape, groups_of, nll_weights, pack_groups
+from orpo_exp.training.packed.row_plan import Shape
+from orpo_exp.training.packed.sharing import Sharing, slots_of
+from orpo_exp.trees.example import Example, Role
+from orpo_exp.trees.needs import Unit
+from orpo_exp.trees.prefix_tree import Node
+from orpo_exp.types import Array, Prompts, TokenRows
 
 
-def slots_needed(lengths: np.ndarray, has_encoder: bool) -> np.ndarray:
-    """[pairs, 3] to [pairs], or to [pairs, 2] with an encoder's slots beside the decoder's."""
-    answers = lengths[:, 1] + lengths[:, 2]
+class Row(NamedTuple):
+    inputs: TokenRows  # Each array is [length].
+    targets: np.ndarray  # [length]
+    slots: list[list[np.ndarray]]  # For each example and span, the slots that predict its tokens.
+
+
+class Capacity(NamedTuple):
+    """The sizes of a row's tables. Like its length, each new one costs a compile."""
+
+    answers: int
+    groups: GroupShape
+    open_states: int  # The delta rule's.
+
+
+class PackedRows(struct.PyTreeNode):
+    """One microbatch. Every array begins with [rows]."""
+
+    inputs: TokenRows
+    targets: Array  # [rows, length]: the token that each slot predicts
+    nll_weights: Array  # [rows, length, roles]: how often that counts in the NLL, in each role
+    uses: Array  # [rows, length]: how often the slot would be computed unshared, or 0 for filler
+    answer_ends: Array  # [rows, answers]: the slot of its last token, or -1 for filler
+    answer_starts: Array  # [rows, answers]: the position of its first slot
+    groups: Groups
+    open_states: int = struct.field(pytree_node=False)
+
+
+def lay_out(examples: Sequence[Example], shape: Shape, has_encoder: bool) -> Row:
+    """A slot of filler sees only itself."""
+    sharing = Sharing(examples, has_encoder)
+    tokens, positions, targets = (np.zeros(shape.length, np.int32) for _ in range(3))
+    visible_until = np.arange(1, shape.length + 1, dtype=np.int32)
+    below: dict[Node, int] = {}  # The slots of each subtree.
+    for node in reversed(sharing.nodes):
+        below[node] = slots_of(node) + sum(below[child] for child in node.children.values())
+
+    first: dict[Node, int] = {}  # Each node's first slot.
+    for node in (sharing.root, *sharing.nodes):
+        children, at = list(node.children.values()), 0
+        if node.parent is not None:
+            children.sort(key=sharing.states_needed.__getitem__)
+            path = np.concatenate([node.parent.ids[-1:], node.ids])
+            own = slice(first[node], at := first[node] + slots_of(node))
+            tokens[own], targets[own] = np.maximum(path[:-1], 0), path[1:]
+            positions[own] = np.arange(node.end - len(path), node.end - 1)
+            visible_until[own] = first[node] + below[node]
+        for child in children:
+            first[child], at = at, at + below[child]
+
+    def slots(nodes: list[Node]) -> np.ndarray:
+        return np.concatenate([first[node] + np.arange(slots_of(node)) for node in nodes])
+
+    by_span = [list(map(slots, sharing.span_nodes(n))) for n in range(len(examples))]
+    prompts = None
     if has_encoder:
-        return np.stack([answers, lengths[:, 0]], axis=1)
-    return answers + lengths[:, 0] - 1
+        readers = [
+            (first[tree], first[tree] + below[tree]) for tree in sharing.root.children.values()
+        ]
+        prompts = _lay_out_prompts(examples, readers, shape.prompt_length)
+    return Row(TokenRows(tokens, positions, visible_until, prompts), targets, by_span)
 
 
-def pack(
-    examples: Sequence[Example],
-    microbatch: Microbatch,
-    has_encoder: bool = False,
-    reference: np.ndarray | None = None,
-) -> PackedRows:
-    """Lay out one microbatch. A filler slot sees only itself and joins no sum.
-
-    `reference` is [examples, 2].
-    """
-    shape = (len(microbatch.rows), microbatch.shape.length)
-    tokens, positions, targets = (np.zeros(shape, np.int32) for _ in range(3))
-    slots = np.full(shape, NO_SLOT, np.int32)
-    visible_until = np.tile(np.arange(1, shape[1] + 1, dtype=np.int32), (shape[0], 1))
-    for row, pairs in enumerate(microbatch.rows):
-        at = 0
-        for place, pair in enumerate(pairs):
-            prompt, chosen, rejected = examples[pair]
-            if has_encoder:
-                prompt = np.zeros(1, np.int32)  # Scoring puts the model's start token here.
-            pair_end = at + len(prompt) - 1 + len(chosen) + len(rejected)
-            for part, ids, first_position in (
-                (PROMPT, prompt, 0),
-                (CHOSEN, np.concatenate([prompt[-1:], chosen]), len(prompt) - 1),
-                (REJECTED, np.concatenate([prompt[-1:], rejected]), len(prompt) - 1),
-            ):
-                span = np.s_[row, at : at + len(ids) - 1]
-                at += len(ids) - 1
-                tokens[span], targets[span] = ids[:-1], ids[1:]
-                positions[span] = first_position + np.arange(len(ids) - 1)
-                visible_until[span] = pair_end if part == PROMPT else at
-                slots[span] = place * PARTS + part
-    prompts = _pack_prompts(examples, microbatch) if has_encoder else None
-    known = None if reference is None else _pack_reference(reference, microbatch)
-    return PackedRows(TokenRows(tokens, positions, visible_until, prompts), targets, slots, known)
-
-
-def _pack_prompts(examples: Sequence[Example], microbatch: Microbatch) -> Prompts:
-    """No query sees a filler slot: both its spans are empty."""
-    arrays = np.zeros((6, len(microbatch.rows), microbatch.shape.prompt_length), np.int32)
-    for row, pairs in enumerate(microbatch.rows):
-        at = read_at = 0
-        for prompt, chosen, rejected in (examples[pair] for pair in pairs):
-            end, read_end = at + len(prompt), read_at + len(chosen) + len(rejected)
-            values = (prompt, np.arange(len(prompt)), at, end, read_at, read_end)
-            arrays[:, row, at:end] = np.broadcast_arrays(*values)
-            at, read_at = end, read_end
+def _lay_out_prompts(
+    examples: Sequence[Example], readers: list[tuple[int, int]], length: int
+) -> Prompts:
+    """`readers` has each example's range of decoder slots. No query sees a slot of filler."""
+    arrays, at = np.zeros((6, length), np.int32), 0
+    for example, reader in zip(examples, readers, strict=True):
+        prompt = example.prompt_ids
+        values = (prompt, np.arange(len(prompt)), at, at + len(prompt), *reader)
+        arrays[:, at : at + len(prompt)] = np.broadcast_arrays(*values)
+        at += len(prompt)
     return Prompts(arrays[0], arrays[1], (arrays[2], arrays[3]), (arrays[4], arrays[5]))
 
 
-def _pack_reference(reference: np.ndarray, microbatch: Microbatch) -> np.ndarray:
-    """[examples, 2] to [rows, length, 2], by each pair's place in its row."""
-    packed = np.zeros((len(microbatch.rows), microbatch.shape.length, 2), np.float32)
-    for row, pairs in zip(packed, microbatch.rows, strict=True):
-        row[: len(pairs)] = reference[pairs]
-    return packed
+def pack(
+    rows: Sequence[Sequence[Example]],
+    shape: Shape,
+    capacity: Capacity,
+    unit: Unit,
+    has_encoder: bool,
+) -> PackedRows:
+    """One microbatch, from the examples of each device."""
+    packed = [_pack_row(examples, shape, capacity, unit, has_encoder) for examples in rows]
+    return jax.tree.map(lambda *arrays: np.stack(arrays), *packed)
+
+
+def _pack_row(
+    examples: Sequence[Example], shape: Shape, capacity: Capacity, unit: Unit, has_encoder: bool
+) -> PackedRows:
+    row = lay_out(examples, shape, has_encoder)
+    in_nll = np.zeros((shape.length, len(Role)), np.float32)
+    uses = np.zeros(shape.length, np.float32)
+    ends, starts = np.full((2, capacity.answers), -1, np.int32)
+    answer = 0
+    for example, by_span in zip(examples, row.slots, strict=True):
+        groups = groups_of(example, unit)
+        members = [place for group in groups for place in group.answers]
+        times = [len(groups)] * len(example.context)
+        times += np.bincount(members, minlength=len(example.answers)).tolist()
+        weights = nll_weights(example, groups)
+        for span, slots, weight, used in zip(example.spans, by_span, weights, times, strict=True):
+            in_nll[slots, span.role] += weight
+            uses[slots] += example.weight * used
+            if span.role == Role.ANSWER:
+                ends[answer], starts[answer] = slots[-1], row.inputs.positions[slots[0]]
+                answer += 1
+    return PackedRows(
+        inputs=row.inputs,
+        targets=row.targets,
+        nll_weights=in_nll,
+        uses=uses,
+        answer_ends=ends,
+        answer_starts=starts,
+        groups=pack_groups(examples, unit, capacity.groups),
+        open_states=capacity.open_states,
+    )
+
+
+def power_of_two(least: float) -> int:
+    return 1 << (max(int(np.ceil(least)), 1) - 1).bit_length()

@@ -1,14 +1,19 @@
-"""Which pairs share a row. A plan depends only on its arguments, so every host derives the same."""
+"""Which examples share a row. A plan depends only on its arguments, so all hosts get the same."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
+from orpo_exp.training.packed.sharing import Sharing
+
 ALIGN = 32
 _OVERHEAD = 64  # What one more microbatch costs, in slots: it reads every weight again.
-_SEARCHED = 2048  # Beyond this many pairs times devices, a search would hold the step up.
+_SEARCHED = 2048  # Beyond this many items times devices, a search would hold the step up.
+_SHORTER_ROWS = (8, 4, 2, 1)  # With no data to go by, a row is the limit divided by one of these.
 
 
 class Shape(NamedTuple):
@@ -20,105 +25,181 @@ class Shape(NamedTuple):
 
 class Microbatch(NamedTuple):
     shape: Shape
-    rows: list[list[int]]  # For each device, the indices of its pairs.
+    rows: list[list[int]]  # For each device, the places of its examples.
 
 
 def round_up(size: float, unit: int = ALIGN) -> int:
     return int(-(-size // unit) * unit)
 
 
-def row_lengths(sizes: np.ndarray, batch: int, devices: int, limit: int, count: int) -> list[int]:
-    """Up to `count` lengths that suit random batches of such pairs, then some for longer pairs."""
-    draws = (max(4, min(256, 2**16 // batch)), batch)
-    drawn = np.random.RandomState(0).choice(np.minimum(sizes, limit), draws)
-    share = drawn.sum(axis=1) / devices
-    balanced = np.maximum(share / np.ceil(share / limit), drawn.max(axis=1))
-    usual = np.quantile(balanced, np.linspace(0.1, 1, count)[:-1])
+@dataclass(frozen=True)
+class Planner:
+    shapes: Sequence[Shape]  # In rising order.
+    limit: int  # A row is longer than this only to hold an example that is.
+    devices: int
+
+    @classmethod
+    def for_any_data(cls, limit: int, devices: int, has_encoder: bool) -> "Planner":
+        limit = round_up(limit / (1 + has_encoder))
+        lengths = sorted({round_up(limit / part) for part in _SHORTER_ROWS})
+        return cls([Shape(n, n if has_encoder else 0) for n in lengths], limit, devices)
+
+    def shapes_for(self, sharing: Sharing) -> list[Shape]:
+        """With longer ones, if an example needs them."""
+        shapes, needed = list(self.shapes), _stream_sizes(sharing).max(axis=0)
+        while (needed > shapes[-1]).any():
+            last = shapes[-1]
+            shapes += [Shape(*(round_up(factor * n) for n in last)) for factor in (1.5, 2)]
+        return list(dict.fromkeys(shapes))
+
+    def plan(self, sharing: Sharing) -> list[Microbatch]:
+        shapes = self.shapes_for(sharing)
+        if sharing.has_encoder:
+            return _plan_two_streams(_stream_sizes(sharing), shapes, self.devices)
+        lengths = [shape.length for shape in shapes]
+        usual = [length for length in lengths if length <= self.limit]
+        # Large clusters repeat fewer tokens, and small ones spread better over a few rows.
+        is_large = sharing.distinct > 3 * self.limit * self.devices
+        plans, last = [], None
+        for room in usual[-1:] if is_large else usual:
+            if (clusters := sharing.clusters(room)) != last:
+                plans.append(self._plan_clusters(sharing, clusters, lengths))
+            last = clusters
+        if sharing.distinct <= usual[-1]:
+            rows = [list(range(len(sharing.examples)))] + [[] for _ in range(self.devices - 1)]
+            plans.append([_shortest(sharing, rows, lengths)])
+        return min(plans, key=_cost)
+
+    def _plan_clusters(
+        self, sharing: Sharing, clusters: list[tuple[list[int], int]], lengths: list[int]
+    ) -> list[Microbatch]:
+        sizes = [size - sharing.common for _, size in clusters]
+        plan = []
+        for microbatch in plan_rows(sizes, lengths, self.limit, self.devices, sharing.common):
+            rows = [[place for n in row for place in clusters[n][0]] for row in microbatch.rows]
+            plan.append(_shortest(sharing, rows, lengths))
+        return plan
+
+
+def _shortest(sharing: Sharing, rows: list[list[int]], lengths: list[int]) -> Microbatch:
+    needed = max(map(sharing.slots, rows))
+    return Microbatch(Shape(next(length for length in lengths if length >= needed)), rows)
+
+
+def _cost(plan: list[Microbatch]) -> int:
+    return sum(microbatch.shape.length + _OVERHEAD for microbatch in plan)
+
+
+def _stream_sizes(sharing: Sharing) -> np.ndarray:
+    """[examples, 2]: the decoder's slots, and any encoder's."""
+    prompts = [len(x.prompt_ids) if sharing.has_encoder else 0 for x in sharing.examples]
+    return np.stack([sharing.sizes, prompts], axis=1)
+
+
+def row_lengths(
+    steps: Sequence[Sharing], longest: int, devices: int, limit: int, count: int
+) -> list[int]:
+    """Up to `count` lengths that suit such steps, and then some for longer examples."""
+    balanced = []
+    for step in steps:
+        share, room = (step.distinct - step.common) / devices, max(limit - step.common, 1)
+        even = step.common + share / max(np.ceil(share / room), 1)
+        balanced.append(min(max(even, *step.sizes), limit))
     lengths = {limit}
+    usual = np.quantile(balanced, np.linspace(0.1, 1, count)[:-1]) if count > 1 else np.zeros(0)
     for length in map(round_up, usual[::-1]):
         if length <= min(lengths) - _OVERHEAD:  # One that saves less isn't worth its compile.
             lengths.add(length)
-    while max(lengths) < sizes.max():
-        lengths.add(min(round_up(max(lengths) * 1.5), round_up(sizes.max())))
+    while max(lengths) < longest:
+        lengths.add(min(round_up(max(lengths) * 1.5), round_up(longest)))
     return sorted(lengths)
 
 
 def plan_rows(
-    sizes: Sequence[int], lengths: Sequence[int], limit: int, devices: int
+    sizes: Sequence[int], lengths: Sequence[int], limit: int, devices: int, common: int = 0
 ) -> list[Microbatch]:
-    """Share pairs of the given sizes among microbatches, leaving few slots empty.
+    """Share items of the given sizes among microbatches, leaving few slots empty.
 
-    A row is longer than `limit` only to hold a pair that is.
+    Every row also holds `common` slots.
     """
 
     def choices(left: tuple[int, ...]) -> list[int]:
-        fitting = [length for length in lengths if length >= sizes[left[0]]]
+        fitting = [length for length in lengths if length >= common + sizes[left[0]]]
         return [length for length in fitting if length <= limit] or fitting[:1]
 
     @cache
     def search(left: tuple[int, ...]) -> tuple[int, list[Microbatch]]:
         options = []
         for length in choices(left) if left else ():
-            rows, rest = _fill_rows(sizes, left, length, devices)
+            rows, rest = _fill_rows(sizes, left, length - common, devices)
             cost, later = search(rest)
             options.append((cost + length + _OVERHEAD, [Microbatch(Shape(length), rows), *later]))
         return min(options, default=(0, []))
 
     plan: list[Microbatch] = []
-    left = tuple(sorted(range(len(sizes)), key=lambda pair: -sizes[pair]))
+    left = tuple(sorted(range(len(sizes)), key=lambda item: -sizes[item]))
+    total = sum(sizes)
     while left:
-        share = sum(sizes[pair] for pair in left) / devices
-        if share <= 3 * limit and len(left) * devices <= _SEARCHED:
+        share = total / devices
+        if share <= 3 * (limit - common) and len(left) * devices <= _SEARCHED:
             return plan + search(left)[1]
-        length = next((n for n in choices(left) if n >= 1.02 * share), choices(left)[-1])
-        rows, left = _fill_rows(sizes, left, length, devices)
+        length = next((n for n in choices(left) if n - common >= 1.02 * share), choices(left)[-1])
+        rows, left = _fill_rows(sizes, left, length - common, devices)
+        total -= sum(sizes[item] for row in rows for item in row)
         plan.append(Microbatch(Shape(length), rows))
     return plan
 
 
 def _fill_rows(
-    sizes: Sequence[int], left: tuple[int, ...], length: int, devices: int
+    sizes: Sequence[int], left: tuple[int, ...], room: int, devices: int
 ) -> tuple[list[list[int]], tuple[int, ...]]:
-    rows = []
+    rows, waiting = [], list(left)
     for _ in range(devices):
-        # The longest pair is the hardest to place, so it goes first.
-        row = [left[0], *_best_subset(sizes, left[1:], length - sizes[left[0]])] if left else []
+        # The largest item is the hardest to place, so it goes first.
+        row = [waiting.pop(0)] if waiting else []
+        if row:
+            row += _best_subset(sizes, waiting, room - sizes[row[0]])
+        for item in row[1:]:
+            waiting.remove(item)
         rows.append(row)
-        taken = set(row)
-        left = tuple(pair for pair in left if pair not in taken)
-    return rows, left
+    return rows, tuple(waiting)
 
 
-def _best_subset(sizes: Sequence[int], pairs: Sequence[int], room: int) -> list[int]:
-    """The pairs that fill `room` best. Bit n of `sums[k]` means some of the first k sum to n."""
+def _best_subset(sizes: Sequence[int], items: list[int], room: int) -> list[int]:
+    """The items that fill `room` best. They come in falling order of size.
+
+    Bit n of `sums[k]` means that some of the first k sum to n.
+    """
+    items = items[bisect_left(items, -room, key=lambda item: -sizes[item]) :]
     sums, within_room = [1], (2 << room) - 1
-    for pair in pairs:
+    for item in items:
         if sums[-1] >> room:
             break
-        sums.append((sums[-1] | sums[-1] << sizes[pair]) & within_room)
+        sums.append((sums[-1] | sums[-1] << sizes[item]) & within_room)
     total, subset = sums[-1].bit_length() - 1, []
     for k in reversed(range(len(sums) - 1)):
         if not sums[k] >> total & 1:
-            subset.append(pairs[k])
-            total -= sizes[pairs[k]]
+            subset.append(items[k])
+            total -= sizes[items[k]]
     return subset
 
 
-def two_stream_shapes(sizes: np.ndarray, limit: int, count: int) -> list[Shape]:
-    """For an encoder-decoder. `sizes` is [pairs, 2]: both answers' tokens, then the prompt's."""
+def two_stream_shapes(lengths: np.ndarray, limit: int, count: int) -> list[Shape]:
+    """For an encoder-decoder. `lengths` is [examples, 3]."""
+    sizes = np.stack([lengths[:, 1:].sum(axis=1), lengths[:, 0]], axis=1)
     largest = np.maximum(limit * sizes.sum(axis=0) / sizes.sum(), sizes.max(axis=0))
     parts = range(1, count + 1)
     return sorted({Shape(*(round_up(n * part / count) for n in largest)) for part in parts})
 
 
-def plan_two_streams(sizes: np.ndarray, shapes: Sequence[Shape], devices: int) -> list[Microbatch]:
-    """Each pair takes the first row that has room in both streams, the largest pairs first."""
+def _plan_two_streams(sizes: np.ndarray, shapes: Sequence[Shape], devices: int) -> list[Microbatch]:
+    """Each example takes the first row that has room in both streams, the largest first."""
     rows: list[list[int]] = [[] for _ in sizes]
     used = np.zeros_like(sizes)
-    for pair in np.argsort(-(sizes / shapes[-1]).max(axis=1), kind="stable").tolist():
-        row = (used + sizes[pair] <= shapes[-1]).all(axis=1).argmax()
-        rows[row].append(pair)
-        used[row] += sizes[pair]
+    for example in np.argsort(-(sizes / shapes[-1]).max(axis=1), kind="stable").tolist():
+        row = (used + sizes[example] <= shapes[-1]).all(axis=1).argmax()
+        rows[row].append(example)
+        used[row] += sizes[example]
     plan = []
     for first in range(0, np.count_nonzero(used[:, 0]), devices):
         group, most = rows[first : first + devices], used[first : first + devices].max(axis=0)

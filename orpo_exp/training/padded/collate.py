@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from orpo_exp.types import REFERENCE_KEYS, Example
+from orpo_exp.trees.example import REFERENCE, Example
+from orpo_exp.types import REFERENCE_KEYS
 
 LABEL_PAD = -100
 
@@ -61,7 +62,6 @@ def pad_examples(
     pairs: int,
     width: int,
     is_encoder_decoder: bool,
-    reference: np.ndarray | None = None,
 ) -> dict[str, np.ndarray]:
     """A batch of arrays [pairs, width]. The rows beyond `examples` are filler."""
     features = [_features(example, is_encoder_decoder) for example in examples]
@@ -71,13 +71,16 @@ def pad_examples(
         key: np.pad(x, (spare, (0, width - x.shape[1])), constant_values=filler_for(key))
         for key, x in collate(features).items()
     }
-    if reference is not None:
+    if REFERENCE in examples[0].answer_columns:
+        known = [example.answer_columns[REFERENCE] for example in examples]
+        reference = np.array([[own[0].sum(), own[-1].sum()] for own in known])
         batch |= zip(REFERENCE_KEYS, np.pad(reference, (spare, (0, 0))).T.astype("f4"), strict=True)
     return batch
 
 
 def _features(example: Example, is_encoder_decoder: bool) -> dict[str, np.ndarray]:
-    prompt, answers = example[0], {"chosen": example[1], "rejected": example[2]}
+    prompt, (chosen, *rejected) = example.prompt_ids, (answer.ids for answer in example.answers)
+    answers = {"chosen": chosen, "rejected": rejected[0] if rejected else chosen[:0]}
     if is_encoder_decoder:
         features = {"prompt_input_ids": prompt, "prompt_attention_mask": np.ones(len(prompt))}
         return features | {f"{side}_labels": answer for side, answer in answers.items()}

@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 
 from orpo_exp.losses import LossConfig
+from orpo_exp.training.gradients import Forward
 from orpo_exp.training.padded.collate import LABEL_PAD, filler_for
 from orpo_exp.training.state import TrainState
 from orpo_exp.types import REFERENCE_KEYS, Array, Prompts, Scores, TokenRows, Totals
 
 Batch = Mapping[str, Any]
-Forward = Callable[[TrainState, Batch], tuple]
+PaddedForward = Callable[[TrainState, Batch], tuple]
 
 
 def concatenated_inputs(batch: Batch, is_encoder_decoder: bool = False) -> dict[str, jax.Array]:
@@ -169,17 +170,31 @@ def _token_counts(state: TrainState, batch: Batch, side: str) -> tuple[jax.Array
 def padded_totals(state: TrainState, batch: Batch, loss: LossConfig) -> Totals:
     sequence, answer = _token_counts(state, batch, "chosen")
     counts = (answer > 0, sequence if loss.scores_prompt else answer, answer)
-    return Totals(*(jnp.maximum(count.sum(), 1) for count in counts))
+    pairs, nll_tokens, chosen_tokens = (jnp.maximum(count.sum(), 1) for count in counts)
+    return Totals(pairs, nll_tokens, chosen_tokens, good=pairs, bad=jnp.ones(()), kl=jnp.zeros(()))
 
 
-def score_padded(state: TrainState, batch: Batch, forward: Forward, loss: LossConfig) -> Scores:
+def score_padded(
+    state: TrainState, batch: Batch, forward: PaddedForward, loss: LossConfig
+) -> Forward:
     """Undo `forward`'s means over this batch, so that they can be taken over a whole step."""
     chosen, rejected, _, _, nll, accuracy, *loads = forward(state, batch)
     sequence, answer = _token_counts(state, batch, "chosen")
     nll_sum = nll * sequence.sum() if loss.scores_prompt else -(chosen * answer).sum()
     lengths = jnp.stack([answer, _token_counts(state, batch, "rejected")[1]], axis=1)
     known = [batch[key] for key in REFERENCE_KEYS if key in batch]
-    reference = jnp.stack(known, axis=1) if len(known) == 2 else None
-    return Scores(
-        chosen, rejected, answer > 0, nll_sum, accuracy * answer.sum(), lengths, reference, *loads
+    is_pair = answer > 0
+    scores = Scores(
+        # A step on the chosen answers alone computes no rejected rows.
+        logps=jnp.stack([chosen, rejected if len(rejected) else jnp.zeros_like(chosen)], axis=1),
+        lengths=lengths,
+        is_pair=is_pair,
+        nll_sum=nll_sum,
+        correct=accuracy * answer.sum(),
+        ratings=is_pair[:, None] * jnp.array([1.0, 0.0]),
+        is_good=is_pair,
+        margin=jnp.zeros_like(chosen),
+        columns={},
+        reference=jnp.stack(known, axis=1) if len(known) == 2 else None,
     )
+    return Forward(scores, is_pair.astype(jnp.float32), loads[0] if loads else None)

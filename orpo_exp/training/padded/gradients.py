@@ -5,11 +5,11 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from orpo_exp.losses import Hyperparams, LossConfig
-from orpo_exp.training.gradients import accumulate_gradients
+from orpo_exp.training.gradients import Forward, accumulate_gradients
 from orpo_exp.training.padded.collate import filler_for
-from orpo_exp.training.padded.forward import Batch, Forward, padded_totals, score_padded
+from orpo_exp.training.padded.forward import Batch, PaddedForward, padded_totals, score_padded
 from orpo_exp.training.state import TrainState
-from orpo_exp.types import Metrics, Params, Scores
+from orpo_exp.types import Metrics, Params
 
 
 def padded_gradients(
@@ -18,7 +18,7 @@ def padded_gradients(
     loss: LossConfig,
     hyperparams: Hyperparams,
     is_training: bool,
-    forward: Forward,
+    forward: PaddedForward,
     spec: PartitionSpec | None,
     microbatches: int,
 ) -> tuple[Params | None, Metrics]:
@@ -27,7 +27,7 @@ def padded_gradients(
     def add_microbatch(grads: Params | None, part: Batch) -> tuple[Params | None, Metrics]:
         part = _shard(part, spec, state)
 
-        def score(params: Params) -> Scores:
+        def score(params: Params) -> Forward:
             return score_padded(state.replace(params=params), part, forward, loss)
 
         return accumulate_gradients(grads, state.params, score, totals, loss, hyperparams)

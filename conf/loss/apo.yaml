@@ -1,0 +1,2 @@
+name: apo
+nll_scope: response

@@ -1,0 +1,2 @@
+name: dpo_norm
+nll_scope: response

@@ -1,0 +1,1 @@
+"""The Python API: the command's jobs, and the `Trainer`."""

@@ -1,0 +1,56 @@
+"""From the API's arguments to the command's overrides."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from orpo_exp.composition.overrides import key_of, protect, spell
+from orpo_exp.config.settings import FROM_PYTHON, flatten
+from orpo_exp.data.sources import check_python_data
+from orpo_exp.errors import OrpoError
+
+Location = str | os.PathLike[str] | None
+Overrides = Sequence[str] | Mapping[str, Any]
+
+
+def override_lines(overrides: Overrides, sweeping: bool = False) -> list[str]:
+    if isinstance(overrides, str):
+        raise OrpoError(f"overrides is one string. Pass a list, such as {overrides.split()}.")
+    if isinstance(overrides, Mapping):
+        return [f"{key}={spell(value)}" for key, value in flatten(overrides).items()]
+    return [protect(override, sweeping) for override in overrides]
+
+
+def as_command(
+    data: Any,
+    eval_data: Any,
+    model: Location,
+    run_dir: Location,
+    overrides: list[str],
+    baseline: Location = None,
+) -> tuple[list[str], dict[str, Any]]:
+    """The overrides with the arguments among them, and any rows that stand in for a path."""
+    lines, rows = list(overrides), {}
+    for argument, key, value in (
+        ("data", "data.path", data),
+        ("eval_data", "data.eval_path", eval_data),
+        ("model", "model.path", model),
+        ("baseline", "compare.baseline", baseline),
+        ("run_dir", "run_dir", run_dir),
+    ):
+        if value is None and argument != "data":
+            continue
+        is_mixture = (
+            isinstance(value, list) and value and all(isinstance(v, os.PathLike) for v in value)
+        )
+        if not (isinstance(value, str | os.PathLike) or (is_mixture and key.startswith("data."))):
+            if not key.startswith("data."):
+                raise OrpoError(f"{argument} is a {type(value).__name__}. Give a path or a name.")
+            check_python_data(value, argument)
+            value, rows[argument] = f"{FROM_PYTHON}{type(value).__name__}", value
+        line = protect(f"{key}={spell(value)}")
+        for other in overrides:
+            if key_of(other) == key and protect(other) != line:
+                raise OrpoError(f"{other} contradicts the argument {argument}. Leave one out.")
+        lines.append(line)
+    return lines, rows

@@ -1,0 +1,165 @@
+"""Hydra's side of the config: overrides in, and a validated `Config` out."""
+
+import os
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from functools import cache, partial
+from typing import Any
+
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from omegaconf import DictConfig, OmegaConf
+
+from orpo_exp import registry
+from orpo_exp.composition.explain import missing_preset, readable_errors
+from orpo_exp.composition.overrides import key_of, literal, protect
+from orpo_exp.composition.presets import UNSWEPT, preset_groups
+from orpo_exp.config.keys import follows
+from orpo_exp.config.settings import DEMO, Config, flatten
+from orpo_exp.config.validation import parse_config, unknown_key
+from orpo_exp.errors import OrpoError
+from orpo_exp.storage.paths import cache_folder, conf_folder
+
+HYDRA_VERSION = "1.3"
+_BLANK = "orpo_exp_blank"
+_USERS_SOURCES = ("command-line", "hydra.searchpath in command-line")  # As Hydra names them.
+
+
+def _required(*, _node_: Any) -> None:
+    """A preset's `???` would give way to the default that it is merged into."""
+    raise ValueError(f"<{_node_._get_full_key(None)} is required>")
+
+
+def _for_orpo(value: Any, *, _root_: Any) -> Any:
+    """A preset's beta suits ORPO. Under another loss the key is unset, and so follows that loss."""
+    return value if _root_.loss.name == "orpo" else None
+
+
+def _for_full_orpo(value: Any, *, _root_: Any) -> Any:
+    """The same for a rate, which LoRA raises too."""
+    return None if _root_.model.lora.rank else _for_orpo(value, _root_=_root_)
+
+
+def _new_name() -> str:
+    return f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(2)}"
+
+
+OmegaConf.register_new_resolver("required", _required, replace=True)
+OmegaConf.register_new_resolver("for_orpo", _for_orpo, replace=True)
+OmegaConf.register_new_resolver("for_full_orpo", _for_full_orpo, replace=True)
+OmegaConf.register_new_resolver("cache_folder", lambda: str(cache_folder()), replace=True)
+OmegaConf.register_new_resolver("new_name", _new_name, replace=True, use_cache=True)
+
+
+@contextmanager
+def our_hydra() -> Iterator[Any]:
+    """Hydra, set up with our presets. The caller may be a Hydra program itself."""
+    outer = GlobalHydra.instance().hydra
+    GlobalHydra.instance().clear()
+    try:
+        with (
+            readable_errors(),
+            initialize_config_dir(str(conf_folder()), version_base=HYDRA_VERSION),
+        ):
+            yield GlobalHydra.instance().hydra
+    finally:
+        GlobalHydra.instance().hydra = outer
+
+
+def preview(
+    overrides: Sequence[str], config_dir: str | None = None, config_name: str = "config"
+) -> DictConfig:
+    """What these overrides compose to, with Hydra's own keys."""
+    folders = [literal(f"file://{os.path.abspath(config_dir)}")] if config_dir else []
+    search = [f"hydra.searchpath=[{folder}]" for folder in folders]
+    with our_hydra():
+        return compose(config_name, [*overrides, *search], return_hydra_config=True)
+
+
+def previewer(config_dir: str | None = None) -> Callable[[Sequence[str]], DictConfig]:
+    """`preview`, remembering its results. Composing is most of a refusal's time."""
+    remembered = cache(partial(preview, config_dir=config_dir))
+    return lambda overrides: remembered(tuple(overrides))
+
+
+def with_tuning(overrides: Sequence[str], load: Callable[[list[str]], DictConfig]) -> list[str]:
+    """Adds `tuning=demo` if the data is the demo's. Hydra can't pick a preset by a key's value."""
+    composed = load(list(overrides))
+    path = OmegaConf.select(composed, "data.path", throw_on_resolution_failure=False)
+    is_chosen = composed.hydra.runtime.choices.get("tuning") or "tuning" in map(key_of, overrides)
+    return [*overrides, "tuning=demo"] if path == DEMO and not is_chosen else list(overrides)
+
+
+def refuse_sweep(hydra: Any, remedy: str, but: str = "") -> None:
+    """A single job would ignore a sweep's values."""
+    if name := hydra.runtime.choices.get("sweep"):
+        raise OrpoError(f"sweep={name} describes several runs. {remedy}")
+    if any((hydra.sweeper.get(k) or own) != own for k, own in UNSWEPT.items() if k != but):
+        raise OrpoError(f"hydra.sweeper describes several runs. {remedy}")
+
+
+def compose_config(overrides: Sequence[str]) -> Config:
+    """The config of one job, as the command line would build it."""
+    load = previewer()
+    composed = load(with_tuning([protect(override) for override in overrides], load))
+    remedy = "Use orpo_exp.sweep for that."
+    refuse_sweep(composed.hydra, remedy)
+    launcher = composed.hydra.runtime.choices.get("hydra/launcher")
+    if launcher != "basic" or getattr(composed.hydra.mode, "name", None) == "MULTIRUN":
+        raise OrpoError(f"Hydra's launchers and its MULTIRUN mode are for sweeps. {remedy}")
+    with readable_errors():
+        return to_config(composed)
+
+
+def to_config(composed: DictConfig, hydra: Any = None) -> Config:
+    """`hydra` is Hydra's own part of the config, where a running job has had that taken out."""
+    ours = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
+    OmegaConf.copy_cache(composed, ours)
+    tree: Any = OmegaConf.to_container(ours, resolve=True, throw_on_missing=True)
+    if isinstance(name := tree.get("experiment"), str):  # Hydra found no such group of presets.
+        raise missing_preset("experiment", name)
+    config = parse_config(tree, typed_keys(hydra or composed.hydra, flatten(tree)))
+    _check_names(config)
+    return config
+
+
+def typed_keys(hydra: Any, flat: dict[str, Any]) -> frozenset[str]:
+    """What the command sets, by a key or through a preset or a file. `flat` has the values."""
+    lines = [line for line in hydra.overrides.task if line != "tuning=demo"]  # We add that one.
+    presets = tuple(line for line in lines if key_of(line) in hydra.runtime.choices)
+    own = {key_of(line) for line in lines if line not in presets}
+    sources = [s.path for s in hydra.runtime.config_sources if s.provider in _USERS_SOURCES]
+    of_presets = _keys_of_presets(presets, sources[0] if sources else None) if presets else ()
+    # A preset leaves a key unset with null.
+    return frozenset(own | {k for k in of_presets if flat.get(k) is not None or follows(k) is None})
+
+
+@cache
+def _keys_of_presets(presets: tuple[str, ...], config_dir: str | None) -> list[str]:
+    """Composes the presets over a config that has no keys of its own."""
+    defaults = [*({group: None} for group in preset_groups()), {"override hydra/sweeper": "trials"}]
+    ConfigStore.instance().store(_BLANK, {"defaults": ["_self_", *defaults]})
+    tree: Any = OmegaConf.to_container(preview(presets, config_dir, config_name=_BLANK))
+    return [key for key in flatten(tree) if not key.startswith("hydra.")]
+
+
+def _check_names(config: Config) -> None:
+    """Imports nothing. A user's function is checked against its signature when the job starts."""
+    names = {"loss.name": config.loss.name, "optim.name": config.optim.name}
+    for key, name in (names | {"tracker.kind": config.tracker.kind}).items():
+        registry.check_name(key, name)
+    if config.judge.name is not None:
+        registry.check_name("judge.name", config.judge.name)
+    for name in config.train.callbacks:
+        registry.check_name("train.callbacks", name)
+    if registry.is_built_in("optim.name", config.optim.name):
+        for option in config.optim.options:
+            raise unknown_key(f"optim.{option}")
+    if registry.is_built_in("loss.name", config.loss.name):
+        preset = yaml.safe_load((conf_folder() / "loss" / f"{config.loss.name}.yaml").read_bytes())
+        for option in config.loss.options.keys() - {*preset, "label_smoothing", "nll_weight"}:
+            raise unknown_key(f"loss.{option}", [f"loss.{key}" for key in preset if key != "name"])

@@ -1,0 +1,80 @@
+"""Fits a prompt and each of its answers into `data.max_length`."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+
+from orpo_exp.data.chat import Rendered
+from orpo_exp.data.reasoning import opens_reasoning, split_reasoning
+from orpo_exp.data.rows import Sample
+from orpo_exp.data.tokenize import Encoder, Ids, Tokens
+from orpo_exp.errors import SkipRow
+
+
+def fits(encoder: Encoder, tokens: Tokens) -> bool:
+    longest = max(map(len, tokens.answers))
+    return len(tokens.prompt) <= _room_beside(encoder, longest) and longest <= encoder.max_length
+
+
+def cut_to_fit(encoder: Encoder, tokens: Tokens) -> Tokens:
+    """It raises `SkipRow` where a cut would change the row's meaning."""
+    sample, text, window = tokens.sample, tokens.text, encoder.max_length
+    if fits(encoder, tokens):
+        return tokens
+    if isinstance(sample, Sample) and text is not None and text.used_template:
+        return _cut_conversation(encoder, tokens, sample, text)
+    if encoder.has_own_window:
+        prompt, answers = tokens.prompt[-window:], [ids[:window] for ids in tokens.answers]
+    else:
+        prompt, answers = cut(tokens.prompt, tokens.answers, window, encoder.start_id)
+    return tokens._replace(prompt=prompt, answers=answers)
+
+
+def cut(prompt: Ids, answers: Sequence[Ids], window: int, start_id: int) -> tuple[Ids, list[Ids]]:
+    """Cut the least that fits. The answers may claim up to half of the window from the prompt."""
+    keep = min(len(prompt), window - min(max(map(len, answers)), window // 2))
+    kept = prompt[len(prompt) - keep :]
+    if prompt[0] == start_id:
+        kept = [start_id, *kept[1:]]
+    return kept, [ids[: window - keep] for ids in answers]
+
+
+def windows(start: Ids, text: Ids, window: int, repeat_start: bool) -> Iterator[tuple[Ids, Ids]]:
+    """(context, scored tokens) that score each token of `text` exactly once."""
+    for at in range(0, len(text), window - 1):
+        yield start if repeat_start or at == 0 else [text[at - 1]], text[at : at + window - 1]
+
+
+def _cut_conversation(encoder: Encoder, tokens: Tokens, sample: Sample, text: Rendered) -> Tokens:
+    """What is left is a prompt that inference could send, so only whole exchanges go."""
+    window, longest = encoder.max_length, max(map(len, tokens.answers))
+    is_opened = opens_reasoning(text.prompt)
+    # A cut would cost these answers their final part.
+    uncuttable = [
+        len(ids)
+        for ids, answer in zip(tokens.answers, text.answers, strict=True)
+        if answer.tool_calls or _has_reasoning(answer.inline(), is_opened)
+    ]
+    budget = _room_beside(encoder, max([min(longest, window // 2), *uncuttable]))
+    if len(tokens.prompt) > budget and (shorter := encoder.chat.shorter_samples(sample)):
+        at = bisect_left(shorter, True, key=lambda own: len(encoder.prompt_ids(own)) <= budget)
+        tokens = encoder.tokenise_one(shorter[min(at, len(shorter) - 1)])
+    room = _room_beside(encoder, len(tokens.prompt))
+    if len(tokens.prompt) > window or room < max(1, min(longest, window // 4)):
+        raise SkipRow(f"the question leaves its answers no room in data.max_length={window}")
+    if max(uncuttable, default=0) > room:
+        raise SkipRow(
+            f"a cut to data.max_length={window} would lose the final answer after its "
+            "reasoning, or a part of a tool call"
+        )
+    return tokens._replace(answers=[ids[:room] for ids in tokens.answers])
+
+
+def _room_beside(encoder: Encoder, length: int) -> int:
+    """For a prompt beside an answer of this length, or for an answer beside such a prompt."""
+    return encoder.max_length if encoder.has_own_window else encoder.max_length - length
+
+
+def _has_reasoning(answer: str, is_opened: bool) -> bool:
+    """Where the prompt opens a thought, an answer that never closes one is a plain answer."""
+    reasoning, final = split_reasoning(answer, is_opened)
+    return bool(reasoning and (final or not is_opened))

@@ -1,0 +1,107 @@
+"""Runs a job's task in its locked folder, on every host. JAX is loaded only when one runs."""
+
+from dataclasses import asdict, replace
+from importlib import import_module
+from pathlib import Path
+
+from orpo_exp import registry
+from orpo_exp.config.inheritance import inherit
+from orpo_exp.config.keys import has_mark, marked
+from orpo_exp.config.marks import Mark
+from orpo_exp.config.settings import Config, flatten
+from orpo_exp.config.tasks import TASKS, Task
+from orpo_exp.config.values import listed_paths
+from orpo_exp.errors import Interrupted, OrpoError
+from orpo_exp.jobs.job import Job
+from orpo_exp.parallel import hosts, stopping
+from orpo_exp.storage.lock import claim
+from orpo_exp.storage.paths import as_path
+from orpo_exp.storage.run_folder import RunFolder
+
+
+def run_job(job: Job) -> RunFolder:
+    config = job.config
+    join_hosts(config)
+    task = import_module(f"orpo_exp.tasks.{config.task}").run
+    if not config.job_kind.locks_folder:
+        if config.job_kind.needs_devices:
+            prepare_process(config)
+        folder = RunFolder(as_path(config.run_dir))
+        task(job, folder)
+        return folder
+
+    # One host must not drop out of a collective, so with several a signal always waits its turn.
+    with stopping.deferred(hosts.count() > 1), hosts.together("job done"):
+        _require_same_config(config)
+        with claim(config.run_dir) as path:
+            with hosts.together("folder read"):  # Before process 0 changes it.
+                folder = RunFolder(path)
+                if folder.summary.task == config.task and folder.summary.identity:
+                    job = replace(job, config=inherit(config, folder.stored_settings()))
+                prepare_process(job.config)
+                _refuse_overwriting(job.config, folder)
+            with hosts.together("task done"):
+                try:
+                    task(job, folder)
+                except (OrpoError, Interrupted):
+                    raise
+                except Exception as error:
+                    folder.keep_traceback(error)
+                    raise
+    return folder
+
+
+def join_hosts(config: Config) -> None:
+    hosts.join(**asdict(config.distributed), needs_devices=config.job_kind.needs_devices)
+
+
+def check_code(config: Config) -> None:
+    """Import the code that the task will call, and check its settings, before any download."""
+    from orpo_exp.losses.check import check_loss_settings
+    from orpo_exp.reporting.trackers import find_tracker
+    from orpo_exp.training.callbacks import find_callback
+    from orpo_exp.training.optimizers import find_optimizer
+
+    kind = config.job_kind
+    if config.task != "report":
+        registry.load_plugins(config.plugins)
+    if kind.has_loss:
+        check_loss_settings(config.loss, has_margins=config.data.columns.margin is not None)
+    if config.judge.name and (kind.trains or kind.answers_prompts):
+        registry.resolve("judge.name", config.judge.name)
+    if kind.has_optimizer:
+        find_optimizer(config.optim)
+    if kind.trains:
+        find_tracker(config.tracker.kind)
+        for name in config.train.callbacks:
+            find_callback(name)
+
+
+def prepare_process(config: Config) -> None:
+    check_code(config)
+    import_module("orpo_exp.training.setup").use_compile_cache(config)
+
+
+def _require_same_config(config: Config) -> None:
+    """Hosts may keep the same files in different places. Their contents are compared later."""
+    flat = flatten(config.as_dict())
+    shared = {key: value for key, value in flat.items() if not has_mark(key, Mark.PER_HOST)}
+    hosts.require_same("configs compared", shared)
+
+
+def _refuse_overwriting(config: Config, folder: RunFolder) -> None:
+    if config.task == "train":
+        folder.refuse_foreign_files()
+    elif folder.holds_sweep:
+        raise OrpoError(f"run_dir {folder.path} holds a sweep. Name one of its trials' folders.")
+    elif config.task != "export" and folder.summary.is_training_run:
+        raise OrpoError(
+            f"run_dir {folder.path} holds a training run, which task={config.task} would spoil. "
+            f"Choose another run_dir; the run's model is model.path={folder.export}."
+        )
+    held = folder.summary.task
+    if held != config.task and TASKS.get(held or "", Task()).answers_prompts:
+        raise OrpoError(f"run_dir {folder.path} holds the results of task={held}. Choose another.")
+    flat = flatten(config.as_dict())
+    named = [name for key in marked(Mark.IS_PATH) for name in listed_paths(flat[key] or "")]
+    folder.written.refuse_others(config.task, [Path(name).expanduser() for name in named])

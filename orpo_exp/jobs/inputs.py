@@ -1,0 +1,249 @@
+"""What every task starts with: the model's files, its tokenizer, and the checked data."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from orpo_exp.config.keys import marked
+from orpo_exp.config.marks import Mark
+from orpo_exp.config.settings import Config, DataSettings
+from orpo_exp.console import say
+from orpo_exp.data.cache import Corpus, CorpusFacts
+from orpo_exp.data.chat import ChatFormat
+from orpo_exp.data.check import (
+    check_corpus,
+    check_split,
+    cut_rows,
+    print_corpus_check,
+    print_split_check,
+)
+from orpo_exp.data.ingest import Reading
+from orpo_exp.data.mixture import load_sources
+from orpo_exp.data.schemas import EXTRA_ROLES
+from orpo_exp.data.sources import Source, find_source, find_sources, split_by_name
+from orpo_exp.data.stream import Subset, hold_back, split, unseen, whole
+from orpo_exp.data.template import read_template
+from orpo_exp.data.tokenize import Encoder
+from orpo_exp.errors import OrpoError, did_you_mean
+from orpo_exp.evaluation.evaluator import Evaluator
+from orpo_exp.evaluation.judges import Judge
+from orpo_exp.evaluation.labels import Labels, find_labels
+from orpo_exp.hf.folder import ModelFolder
+from orpo_exp.jobs.job import Job, Shared
+from orpo_exp.jobs.reference_model import load_reference, named_reference
+from orpo_exp.jobs.starting import open_start, ready_to_train, with_needed_tokens
+from orpo_exp.jobs.templates import end_ids
+from orpo_exp.losses import LossConfig
+from orpo_exp.parallel import hosts
+from orpo_exp.storage.identity import TOKENS, describe
+from orpo_exp.storage.memo import Memo
+from orpo_exp.storage.paths import digest_values
+from orpo_exp.storage.run_folder import RunFolder
+from orpo_exp.training.layout import Layout
+from orpo_exp.training.reference import Reference
+from orpo_exp.training.workload import Workload
+from orpo_exp.trees.needs import Needs, Unit
+
+
+@dataclass(frozen=True)
+class Inputs:
+    config: Config  # With `data.max_length` and `model.add_tokens` filled in.
+    model: ModelFolder
+    chat: ChatFormat
+    added_tokens: list[int]
+    corpus: Corpus
+    eval_corpus: Corpus | None
+    train: Subset
+    eval_given: Subset  # All of the evaluation's data,
+    held_out: Subset  # and the part that it scores.
+    test: Subset
+    retained: Subset | None
+
+    def check(self, shared: Shared, with_split: bool = True) -> dict[str, Any]:
+        """Print the data check, and return it by its fields of the summary."""
+        key = digest_values(
+            [
+                self.config.data,
+                self._data_contents(),
+                self.corpus.facts.digest,
+                len(self.held_out),
+                with_split,
+            ]
+        )
+        if key in shared.checks:
+            say(f"Data: {self.corpus.name}, as checked above.")
+            return shared.checks[key]
+        data, weights = check_corpus(self.corpus), self.config.data.weights
+        checks: dict[str, Any] = {"rows": data.rows, "data": data}
+        if self.eval_corpus is not None:
+            checks["eval_data"] = check_corpus(self.eval_corpus)
+        if with_split:
+            checks["split"] = check_split(
+                self.train, self.held_out, self.test, self.eval_given, weights
+            )
+        shared.checks[key] = checks
+        print_corpus_check(self.corpus.name, data)
+        if self.eval_corpus is not None:
+            print_corpus_check(f"{self.eval_corpus.name} (held out)", checks["eval_data"])
+        if with_split:
+            print_split_check(checks["split"])
+        return checks
+
+    def labels(self, subset: Subset) -> Labels | None:
+        return find_labels(subset, self.corpus, self.window, self.model.spec.encoder is not None)
+
+    def evaluator(self, subset: Subset, judge: Judge | None) -> Evaluator:
+        facts = self.corpus.facts
+        return Evaluator(
+            config=self.config,
+            subset=subset,
+            chat=self.chat,
+            facts=facts,
+            end_ids=end_ids(self.model, self.chat, facts.end_ids),
+            labels=self.labels(subset),
+            retained=self.retained,
+            judge=judge,
+        )
+
+    def workload(self, trained: Subset, evaluated: Sequence[Subset]) -> Workload:
+        subsets = [trained, *evaluated]
+        scored = [subset.index["lengths"] for subset in subsets]
+        scored += [labels.longest for labels in map(self.labels, evaluated) if labels]
+        if self.retained is not None:
+            scored.append(self.retained.index["lengths"])
+        return Workload(
+            trained=trained.index["lengths"],
+            scored=np.concatenate(scored),
+            batch_size=min(self.config.train.batch_size, len(trained)),
+            examples=trained.examples,
+            most_answers=int(trained.index["answers"].max(initial=2)),
+            is_plain=bool(trained.index["is_plain"].all()),
+        )
+
+    @property
+    def window(self) -> int:
+        return self.config.data.max_length or 0
+
+    def reference_of(self, model: ModelFolder, like: Layout) -> Reference:
+        """With a model that is not the one in training."""
+        longest = min(int(self.corpus.index["lengths"][:, :2].sum(axis=1).max()), self.window)
+        return Reference(partial(load_reference, model, self.model, self.chat, longest, like))
+
+    def contents(self) -> dict[str, str | None]:
+        """Fingerprints of the model and the data, by the key that chooses each."""
+        found = {"model.path": self.model.fingerprint, "loss.reference": None}
+        if self.reference is not None:
+            found["loss.reference"] = self.reference.fingerprint
+        if self.retained is not None:
+            found["data.retain_path"] = self.retained.corpus.fingerprint
+        return found | self._data_contents()
+
+    @cached_property
+    def reference(self) -> ModelFolder | None:
+        return named_reference(self.config)
+
+    def _data_contents(self) -> dict[str, str | None]:
+        """Those that need no weights, which `task=inspect` must not download."""
+        chat, subsets = self.chat, (self.train, self.eval_given)
+        return {
+            "data.path": self.corpus.fingerprint,
+            "data.eval_path": None if self.eval_corpus is None else self.eval_corpus.fingerprint,
+            "data.chat_template": digest_values([chat.choice == "none", chat.template]),
+            TOKENS: digest_values(subset.index["example_hash"].tolist() for subset in subsets),
+        }
+
+    def start_memo(self, memo: Memo) -> Memo:
+        """For all trials that start from these weights, and compute in the same way."""
+        model, train = self.config.model, self.config.train
+        # New LoRA factors change nothing at step 0, whatever their rank and seed.
+        lora = model.lora if self.model.continued else model.lora.rank and model.lora.frozen_dtype
+        memo = memo.of(train.attention, train.microbatch_tokens, self.config.mesh)
+        start = (self.model.fingerprint, self.model.template_tokens, model.dtype, lora)
+        return memo.of(
+            *start, self.config.loss.nll_scope, LossConfig.of(self.config.loss).needs_tokens
+        )
+
+    def require_same_on_hosts(self) -> None:
+        contents = {describe(key): value for key, value in self.contents().items()}
+        hosts.require_same("inputs compared", contents)
+
+    def list_lost_rows(self, folder: RunFolder) -> None:
+        for prefix, corpus in (("", self.corpus), ("eval_", self.eval_corpus)):
+            if corpus is not None:
+                folder.write_lines(f"{prefix}skipped.jsonl", corpus.skipped())
+                folder.write_lines(f"{prefix}cut.jsonl", cut_rows(corpus))
+
+
+def load_inputs(job: Job, with_eval: bool = True) -> Inputs:
+    config, data = job.config, job.config.data
+    # Mistyped paths are found before the model is fetched.
+    template = read_template(data.chat_template)
+    sources = find_sources(data.path if job.data is None else job.data, data)
+    eval_data = job.eval_data if job.eval_data is not None else data.eval_path
+    eval_sources: list[Source] = []
+    if with_eval:
+        sources, eval_sources = split_by_name(sources, data.max_rows)
+    if with_eval and eval_data is not None:
+        eval_sources = find_sources(eval_data, data, held_out=True)
+    elif with_eval and data.eval_split:
+        eval_sources += [find_source(s.name, data, held_out=True) for s in sources if s.has_splits]
+
+    start, needs = open_start(config, template), LossConfig.of(config.loss).needs
+    corpus = load_sources(sources, start.encoder, data, needs)
+    if corpus.facts.used_template and with_eval:
+        needed = with_needed_tokens(config, start, template)
+        if needed is not start:
+            start, corpus = needed, load_sources(sources, needed.encoder, data, needs)
+    eval_corpus = load_sources(eval_sources, start.encoder, data, needs) if eval_sources else None
+    require_extra_columns(data, corpus.facts, eval_corpus.facts if eval_corpus else None)
+    retained = load_retained(data, start.encoder)
+    if eval_corpus is None:
+        train, held_out = split(corpus, data.eval_fraction)
+    else:
+        train, held_out = whole(corpus), whole(eval_corpus)
+    train, test = hold_back(train, held_out, data.test_fraction)
+
+    config, model, encoder, added = ready_to_train(start)
+    subsets = (train, held_out, unseen(held_out, train), test, retained)
+    return Inputs(config, model, encoder.chat, added, corpus, eval_corpus, *subsets)
+
+
+def require_extra_columns(
+    data: DataSettings, trained: CorpusFacts | Reading, evaluated: CorpusFacts | None = None
+) -> None:
+    """One source of a mixture may lack them, and so may the held-out data."""
+    for role in EXTRA_ROLES:
+        name = getattr(data.columns, role)
+        is_held_out = role == "category" and evaluated is not None and role in evaluated.extras
+        if name is not None and role not in trained.extras and not is_held_out:
+            names = ", ".join(repr(column[:60]) for column in trained.columns[:40])
+            raise OrpoError(
+                f"The data has no column '{name}'. Its columns are: {names}.\n"
+                f"Set data.columns.{role} to one of them.{did_you_mean(name, trained.columns)}"
+            )
+
+
+def load_retained(data: DataSettings, encoder: Encoder) -> Subset | None:
+    """The text of `data.retain_path`. The keys that describe `data.path` don't apply to it."""
+    if data.retain_path is None:
+        return None
+    plain = replace(for_other_data(data), encoding=data.encoding)
+    try:
+        corpus = load_sources(
+            find_sources(data.retain_path, plain), encoder, plain, Needs(Unit.CHOSEN)
+        )
+    except OrpoError as error:
+        raise OrpoError(str(error).replace("data.path", "data.retain_path")) from error
+    print_corpus_check(f"{corpus.name} (to retain)", check_corpus(corpus))
+    return whole(corpus)
+
+
+def for_other_data(data: DataSettings) -> DataSettings:
+    """Without what describes the files of `data.path`."""
+    defaults = {item.name: item.default for item in fields(DataSettings)}
+    names = {key.split(".")[1] for key in marked(Mark.OF_DATA_PATH)}
+    unset: dict[str, Any] = {name: defaults[name] for name in names - {"eval_path"}}
+    return replace(data, eval_path=None, **unset)

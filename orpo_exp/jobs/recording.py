@@ -1,0 +1,116 @@
+"""How a training run's start and end reach its folder and its tracker."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from orpo_exp.config.inheritance import chosen_defaults
+from orpo_exp.config.settings import Config, TrackerSettings
+from orpo_exp.console import notice, say
+from orpo_exp.data.stream import Stream
+from orpo_exp.errors import Diverged, Interrupted, Outage
+from orpo_exp.hf.model_card import earlier_stages
+from orpo_exp.jobs.inputs import Inputs
+from orpo_exp.jobs.job import Job
+from orpo_exp.jobs.origins import trained_prompts
+from orpo_exp.jobs.templates import base_writer
+from orpo_exp.parallel import hosts
+from orpo_exp.reporting.trackers import RunInfo, Tracker, Trial, start_tracker
+from orpo_exp.reporting.write import write_run_report
+from orpo_exp.storage.paths import local_folder, upload_local_files
+from orpo_exp.storage.run_folder import PROMPTS_FILE, RunFolder
+from orpo_exp.storage.summary import Status
+from orpo_exp.training.resume import TOKENISATION
+
+
+def open_run(
+    job: Job, folder: RunFolder, inputs: Inputs, stream: Stream, total_steps: int, **fields: Any
+) -> None:
+    """`fields` are more of the summary's."""
+    if not len(inputs.held_out):
+        notice("nothing is held out, so evaluation is skipped. See data.eval_fraction.")
+    fields |= {
+        "status": Status.RUNNING,
+        "total_steps": total_steps,
+        "model": inputs.model.record(),
+        "earlier_stages": earlier_stages(inputs.model),
+        "held_out": inputs.held_out.corpus.fingerprint,
+        "template_tokens": inputs.model.template_tokens,
+        "tokenisation": TOKENISATION,
+        "defaults": chosen_defaults(inputs.config),
+    }
+    if folder.summary.is_training_run:
+        if folder.summary.stopped_early and total_steps != folder.summary.total_steps:
+            fields["stopped_early"] = None
+        outdated = {name: None for name in ("test", "unquantised") if getattr(folder.summary, name)}
+        if folder.summary.weights_removed:  # So it starts again.
+            fields |= {"weights_removed": False, "export": None}
+        folder.update_summary(error=None, **fields, **outdated)
+    else:
+        asked = None if job.trial else os.environ.get("WANDB_RUN_ID")  # Trials must not share one.
+        run_id = hosts.on_main("run named", lambda: asked or secrets.token_hex(6))
+        folder.start_summary(task="train", id=run_id, step=0, **fields)
+    folder.write_config(inputs.config.as_dict())
+    inputs.list_lost_rows(folder)
+    # With these hashes, task=compare can leave out what an export was trained on.
+    earlier = dict.fromkeys(trained_prompts(inputs.model, inputs.config) or (), 0)
+    first_steps = stream.first_steps(total_steps) | earlier
+    folder.write_value(PROMPTS_FILE, {f"{key:016x}": step for key, step in first_steps.items()})
+    facts = inputs.corpus.facts
+    save = base_writer(
+        inputs.model,
+        inputs.chat,
+        inputs.added_tokens,
+        template_args=inputs.config.data.template_args,
+        used_template=facts.used_template,
+        data_end_ids=facts.end_ids,
+    )
+    folder.write(folder.base.name, save)
+
+
+def run_info(job: Job, config: Config, folder: RunFolder) -> RunInfo:
+    return RunInfo(folder.summary.id, local_folder(folder.path), config.as_dict(), job.trial)
+
+
+@contextmanager
+def recorded(job: Job, config: Config, folder: RunFolder) -> Iterator[Tracker]:
+    """Starts the tracker, and sees that the folder and the tracker learn how the run ended."""
+    resume_hint = job.resume_hint(folder.path)
+    say(f"To resume this run: {resume_hint}")
+    tracker = Tracker()
+    try:
+        if hosts.is_main():
+            tracker = start_tracker(config.tracker, run_info(job, config, folder))
+        yield tracker
+        if folder.summary.status != Status.PAUSED:
+            folder.record_ending(status=Status.FINISHED)
+            if hosts.is_main():
+                write_run_report(folder)
+    except (Interrupted, KeyboardInterrupt) as stop:
+        folder.record_failure(stop)
+        stop.args = (f"{str(stop) or 'Stopped.'} To resume: {resume_hint}",)
+        if isinstance(stop, KeyboardInterrupt) and hosts.count() == 1:
+            raise Interrupted(*stop.args) from None
+        raise
+    except Exception as error:
+        folder.keep_traceback(error)
+        folder.record_failure(error)
+        if isinstance(error, Diverged) and hosts.is_main():
+            with suppress(OSError, Outage):  # The disk may be what failed.
+                write_run_report(folder)
+        raise
+    finally:
+        tracker.finish(folder.summary.as_dict())
+        if hosts.is_main():
+            with suppress(OSError, Outage):  # The error on its way out says more.
+                upload_local_files(folder.path)
+
+
+def prune(folder: RunFolder, settings: TrackerSettings, trial: Trial) -> None:
+    """Ends a paused trial, in its folder and in its tracker. Process 0 does it alone."""
+    run = RunInfo(folder.summary.id, local_folder(folder.path), folder.read_config(), trial)
+    start_tracker(settings, run).finish(folder.summary.as_dict() | {"status": str(Status.PRUNED)})
+    upload_local_files(folder.path)
+    folder.record_ending(status=Status.PRUNED)

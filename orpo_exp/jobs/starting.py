@@ -1,0 +1,66 @@
+"""The model that a job starts from, with the tokenizer and the template that it will train on."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from orpo_exp.config.settings import Config
+from orpo_exp.console import notice, warn
+from orpo_exp.data.tokenize import Encoder, SeparateEncoder
+from orpo_exp.hf.continuing import continuing
+from orpo_exp.hf.folder import ModelFolder, find_model
+from orpo_exp.hf.weights import with_resolved_head
+from orpo_exp.jobs.shape import pick_max_length
+from orpo_exp.jobs.templates import make_chat, missing_tokens, with_template_tokens
+
+
+class Start(NamedTuple):
+    config: Config  # With `data.max_length` and `model.add_tokens` filled in.
+    model: ModelFolder
+    encoder: Encoder
+    added_tokens: list[int]
+
+
+def open_start(config: Config, template: str | None, model: ModelFolder | None = None) -> Start:
+    """`template` is the user's own, if any. No weights are read."""
+    named = config.model
+    model = model or find_model(named.path, named.revision, named.base_path)
+    window = pick_max_length(config, model)
+    config = replace(
+        config,
+        model=replace(named, add_tokens=bool(named.add_tokens)),
+        data=replace(config.data, max_length=window),
+    )
+    chat, added = make_chat(config, model, template)
+    vocab_size = max([model.spec.vocab_size, *(token + 1 for token in added)])
+    kind = SeparateEncoder if model.spec.encoder else Encoder
+    return Start(config, model, kind(chat, window, vocab_size), added)
+
+
+def with_needed_tokens(config: Config, start: Start, template: str | None) -> Start:
+    """For data that uses the template. `config` is as typed. It gives `start` if none is needed."""
+    if config.model.add_tokens or start.model.spec.encoder:
+        return start
+    lack = missing_tokens(config, start.model, start.encoder.chat)
+    if lack and config.model.add_tokens is None:
+        notice(f"{lack}, so model.add_tokens is on.")
+        adding = replace(config, model=replace(config.model, add_tokens=True))
+        return open_start(adding, template, start.model)
+    if lack:
+        warn(f"{lack}. With model.add_tokens=false, it may never learn to stop.")
+    return start
+
+
+def ready_to_train(start: Start) -> Start:
+    """With room for the added tokens, and with any adapter merged or set to train on."""
+    config, model, encoder, added = start
+    if added:
+        tokens = encoder.chat.tokenizer.convert_ids_to_tokens(added)
+        notice(f"{', '.join(tokens)} were added as tokens.")
+    has_weights, lora = config.job_kind.needs_devices, config.model.lora
+    model = with_resolved_head(model) if has_weights else model
+    model = with_template_tokens(config, model, encoder.chat, added, has_weights)
+    if config.task == "train" and (adapter := model.adapter):
+        model, lora = continuing(model, lora)
+        merged = f"is merged into its base. model.lora.rank={adapter.rank} would train it on"
+        notice(f"the adapter {model.name} {'trains on' if model.continued else merged}.")
+    return Start(replace(config, model=replace(config.model, lora=lora)), model, encoder, added)

@@ -1,0 +1,102 @@
+"""Fits the template and the model to each other: its markers, its end token and its arguments."""
+
+import re
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tokenizers import AddedToken
+
+from orpo_exp.config.settings import Config
+from orpo_exp.console import warn
+from orpo_exp.data.chat import ChatFormat
+from orpo_exp.data.template import model_template, with_default_arguments
+from orpo_exp.errors import OrpoError
+from orpo_exp.hf.export import save_base
+from orpo_exp.hf.folder import ModelFolder
+from orpo_exp.hf.template_tokens import choose_tokens, untrained, with_tokens
+from orpo_exp.hf.tokenizer_files import copy_tokenizer
+from orpo_exp.hf.weights import with_resolved_head
+from orpo_exp.storage.summary import TemplateTokens
+
+
+def make_chat(
+    config: Config, model: ModelFolder, template: str | None
+) -> tuple[ChatFormat, list[int]]:
+    """Also the ids that `model.add_tokens` added to the tokenizer."""
+    data, tokenizer = config.data, model.load_tokenizer()
+    chat = ChatFormat(tokenizer, data.chat_template, template, data.template_args)
+    for name in data.template_args:
+        if not re.search(rf"\b{re.escape(name)}\b", chat.template):
+            warn(f"the chat template never reads data.template_args.{name}, so it has no effect.")
+    if not (config.model.add_tokens and (missing := chat.missing_markers())):
+        return chat, []
+    if model.spec.encoder is not None:
+        raise OrpoError("model.add_tokens is for decoders, which have turns. Leave it out.")
+    tokens = [AddedToken(marker, special=True, normalized=False) for marker in missing]
+    tokenizer.add_tokens(tokens, special_tokens=True)
+    added = tokenizer.convert_tokens_to_ids(missing)
+    return ChatFormat(tokenizer, data.chat_template, template, data.template_args), added
+
+
+def with_template_tokens(
+    config: Config, model: ModelFolder, chat: ChatFormat, added: list[int], has_weights: bool
+) -> ModelFolder:
+    if not config.model.add_tokens:
+        return model
+    if not has_weights:
+        size = max([model.spec.vocab_size, *(token + 1 for token in added)])
+        return with_tokens(
+            model, TemplateTokens(ids=sorted({*added, chat.end_id}), vocab_size=size)
+        )
+    markers = _marker_ids(chat)
+    return with_tokens(model, choose_tokens(model, added, markers, chat.end_id, chat.eos_id))
+
+
+def missing_tokens(config: Config, model: ModelFolder, chat: ChatFormat) -> str | None:
+    """Why the model needs `model.add_tokens` to learn this template, if it does."""
+    own = model_template(chat.tokenizer) or ""  # A model has learnt its own, even in pieces.
+    if missing := [marker for marker in chat.missing_markers() if marker not in own]:
+        return f"the template's markers {', '.join(missing)} are not tokens of {model.name}"
+    if config.task == "train" and config.model.lora.rank:
+        ids = untrained(with_resolved_head(model), sorted({*_marker_ids(chat), chat.end_id}))
+        if ids:
+            markers = ", ".join(chat.tokenizer.convert_ids_to_tokens(ids))
+            return f"{model.name} was never trained on {markers}, and LoRA would leave it so"
+    return None
+
+
+def end_ids(model: ModelFolder, chat: ChatFormat, of_data: Iterable[int] = ()) -> list[int]:
+    """The tokens at which every answer stops. `of_data` are those that end the data's answers."""
+    return sorted({chat.end_id, chat.eos_id, *model.end_ids, *of_data})
+
+
+def base_writer(
+    model: ModelFolder,
+    chat: ChatFormat,
+    added_tokens: list[int],
+    template_args: dict[str, Any],
+    used_template: bool,
+    data_end_ids: list[int],
+) -> Callable[[Path], None]:
+    """It writes all of an export but the weights, with the template and the ends that trained."""
+    is_used = used_template or not chat.is_built_in
+    template = with_default_arguments(chat.template, template_args)
+    is_new = is_used and template != model_template(chat.tokenizer)
+    known_ends = (chat.eos_id, *model.end_ids)
+    new_end_id = chat.end_id if chat.end_id in set(data_end_ids) - set(known_ends) else None
+    tokenizer = partial(
+        copy_tokenizer,
+        model.tokenizer_path,
+        tokenizer=chat.tokenizer,
+        new_template=template if is_new else None,
+        added=added_tokens,
+        new_end=None if new_end_id is None else chat.tokenizer.convert_ids_to_tokens(new_end_id),
+    )
+    return partial(save_base, model, tokenizer, data_end_ids, new_end_id)
+
+
+def _marker_ids(chat: ChatFormat) -> list[int]:
+    known = chat.tokenizer.get_added_vocab()
+    return [known[marker] for marker in chat.renderer.markers() if marker in known]

@@ -1,0 +1,52 @@
+"""The lines of a scores file. Each is a pair, or a lone answer whose other side is null."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+Line = dict[str, Any]
+
+CATEGORY = "category"
+TEXTS = ("prompt", "chosen", "rejected")  # Only the worst pairs have these.
+_SIDES = [f"{name}/{side}" for name in ("logps", "tokens") for side in ("chosen", "rejected")]
+# A row's own column of such a name is written as `column/NAME`.
+OUR_KEYS = frozenset(
+    ["row", "file", "pair", "prompt_id", "row_weight", "implicit_margin", *_SIDES, *TEXTS]
+)
+
+
+def as_pairs(lines: Iterable[Line]) -> list[Line]:
+    """The lines of pairs, and then pairs of the good and bad lone answers that share a prompt.
+
+    The scarcer kind is used in turn, so that every such answer is in a pair.
+    """
+    pairs = []
+    lone: dict[str, tuple[list[Line], list[Line]]] = defaultdict(lambda: ([], []))
+    for line in lines:
+        if line["logps/chosen"] is not None and line["logps/rejected"] is not None:
+            pairs.append(line)
+        elif "prompt_id" in line and not (line["tokens/chosen"] and line["tokens/rejected"]):
+            lone[line["prompt_id"]][line["logps/chosen"] is None].append(line)
+    for good, bad in lone.values():
+        for number in range(max(len(good), len(bad)) if good and bad else 0):
+            pairs.append(_paired(good[number % len(good)], bad[number % len(bad)], number))
+    return [pair for pair in pairs if pair["logps/rejected"] is not None]
+
+
+def weights_of(lines: Iterable[Line]) -> list[float]:
+    return [line.get("row_weight", 1.0) for line in lines]
+
+
+def log_odds(logps: np.ndarray) -> np.ndarray:
+    """From mean log-probabilities, [pairs, 2], to the chosen answer's margin in log odds."""
+    logits = logps - np.log(-np.expm1(np.minimum(logps, -1e-7)))
+    return logits[:, 0] - logits[:, 1]
+
+
+def _paired(good: Line, bad: Line, number: int) -> Line:
+    pair = good | {key: bad[key] for key in ("logps/rejected", "tokens/rejected")}
+    if "implicit_margin" in good:
+        pair["implicit_margin"] = (good["implicit_margin"] or 0) + (bad["implicit_margin"] or 0)
+    return pair | {"pair": number}

@@ -1,0 +1,62 @@
+"""The keys of `hydra.sweeper`, checked before any trial starts."""
+
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Any
+
+from orpo_exp import registry
+from orpo_exp.composition.presets import UNSWEPT
+from orpo_exp.config.settings import Config
+from orpo_exp.errors import OrpoError
+
+_HELD_OUT = (
+    *("pair_accuracy", "log_odds_chosen", "log_odds_ratio", "loss", "nll_loss", "retain_nll"),
+    *("logps/chosen", "logps/rejected", "chosen_accuracy", "classification_accuracy"),
+    *("rewards/chosen", "rewards/rejected", "rewards/margins", "rewards/accuracies", "kl"),
+    *("answers/reward", "answers/stopped", "answers/looping", "answers/tokens"),
+)
+
+
+@dataclass(frozen=True)
+class Options:
+    params: Any = None
+    trials: int | None = None
+    seed: int = 0
+    halving: int | None = None
+    rank_by: str = "pair_accuracy"
+    keep: str = "all"
+
+    def __post_init__(self) -> None:
+        for key, least in (("trials", 1), ("halving", 2)):
+            value = getattr(self, key)
+            if not (value is None or (type(value) is int and value >= least)):
+                raise _invalid(key, value, f"{least} or more, or null")
+        if self.keep not in ("all", "best"):
+            raise _invalid("keep", self.keep, "all or best")
+        if not (isinstance(self.rank_by, str) and self.rank_by.lstrip("+-")):
+            raise _invalid("rank_by", self.rank_by, "a held-out metric, such as pair_accuracy")
+
+    def check(self, config: Config) -> None:
+        """Against a trial's config."""
+        for key in ("halving", "keep") if config.task != "train" else ():
+            if getattr(self, key) != UNSWEPT[key]:
+                raise OrpoError(f"hydra.sweeper.{key} is for task=train. Leave it out.")
+        name = self.rank_by.lstrip("+-")
+        may_be_own = config.train.callbacks or not registry.is_built_in(
+            "loss.name", config.loss.name
+        )
+        if not (name in _HELD_OUT or name.startswith(("sources/", "categories/")) or may_be_own):
+            choices = get_close_matches(name, _HELD_OUT) or _HELD_OUT
+            raise _invalid("rank_by", name, f"a held-out metric: {', '.join(choices)}")
+        needs = {
+            "task=train": (name.startswith("answers/") and config.task != "train"),
+            "train.samples above 0": name.startswith("answers/") and not config.train.samples,
+            "judge.name": name == "answers/reward" and not config.judge.name,
+            "data.retain_path": name == "retain_nll" and not config.data.retain_path,
+        }
+        for setting in (key for key, is_lacking in needs.items() if is_lacking):
+            raise OrpoError(f"hydra.sweeper.rank_by={name} needs {setting}. Set that too.")
+
+
+def _invalid(key: str, value: Any, remedy: str) -> OrpoError:
+    return OrpoError(f"hydra.sweeper.{key}={value} is not valid. Use {remedy}.")

@@ -1,0 +1,1 @@
+"""Examples as trees of tokens, and what a loss needs of them."""
