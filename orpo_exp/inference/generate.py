@@ -1,12 +1,15 @@
 """Answers prompts, greedily or by sampling.
 
-Prompts of like length share a set of slots. A prompt is read once for all its samples, and a slot
-takes the next answer as soon as its own has finished.
+Prompts are packed and prefilled together, and every common prefix in a row is computed once. In the
+cache, a prompt is held once for all its samples, and a system prompt once for all its prompts. When
+enough slots have finished, they take the next prompts.
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -14,17 +17,23 @@ import numpy as np
 from jax.sharding import Mesh
 
 from orpo_exp.config.settings import GenerateSettings
-from orpo_exp.inference.slots import NONE, Context, Rules, SlotPrograms, Slots
+from orpo_exp.inference import cache
+from orpo_exp.inference.cache import BLOCK, NONE, Sizes, Slots
+from orpo_exp.inference.decode import Rules, decode
+from orpo_exp.inference.seating import Seating, Waiting, blocks_for, lay_out_prompts, with_filler
 from orpo_exp.models.architecture import Architecture
-from orpo_exp.parallel.mesh import row_count
-from orpo_exp.parallel.programs import Programs
+from orpo_exp.parallel.mesh import compiler_options, row_count, sharding
+from orpo_exp.parallel.programs import Programs, paced
+from orpo_exp.trees.prefix_tree import Node, new_tree
 from orpo_exp.types import Weights
 
+DECODE_STEPS_PER_SYNC = 8
 _CACHE_BYTES = 2 * 2**30  # On each device.
 _SLOTS = 128  # For each device that has rows of its own.
-_FEW = 8  # Up to so many answers, compiling more shapes would cost more than it saves.
-DECODE_STEPS_PER_SYNC = 16
+_PREFILL_TOKENS = 1024  # In a row, unless one prompt has more.
 _LEAST_WIDTH = 32
+_LEAST_COMPACTED = 32  # With fewer slots, another compile would cost more than it saves.
+_OWN_TRUNK = (128, 8)  # So many tokens, in so many prompts, are worth a cache of their own.
 
 
 class Request(NamedTuple):
@@ -40,6 +49,17 @@ class Answer(NamedTuple):
     is_whole: bool = True
 
 
+class _Compiled:
+    def __init__(self, architecture: Architecture, mesh: Mesh) -> None:
+        jit = partial(jax.jit, compiler_options=compiler_options(mesh))
+        self.prefill = jit(partial(cache.prefill, architecture))
+        self.decode = jit(partial(decode, architecture), donate_argnums=1)
+        self.init_cache = jax.jit(partial(cache.init_cache, architecture, mesh), static_argnums=0)
+        self.insert = jax.jit(cache.insert, donate_argnums=0)
+        self.compact = jax.jit(cache.compact)
+        self.progress = jax.jit(lambda *arrays: arrays, out_shardings=sharding(mesh))
+
+
 @dataclass(frozen=True)
 class Generator:
     programs: Programs
@@ -52,92 +72,140 @@ class Generator:
 
     def answers(self, requests: Sequence[Request], stream: bool = False) -> Iterator[Answer]:
         """As they finish. With `stream`, also each unfinished one after every token."""
-        groups: dict[int, list[Request]] = {}
-        is_few = sum(len(request.samples) for request in requests) <= _FEW
-        for request in requests:
-            if self._room(request) <= 0:
-                yield from (Answer(request.row, sample, []) for sample in request.samples)
-            elif request.samples:
-                size = max(len(request.prompt_ids), self.settings.max_tokens, 128)
-                groups.setdefault(0 if is_few else (size - 1).bit_length(), []).append(request)
-        for _, group in sorted(groups.items()):
-            yield from self._run(group, is_few, stream)
+        prompts = [self._waiting(request) for request in requests if request.samples]
+        for prompt in prompts:
+            if prompt.room <= 0:
+                yield from (Answer(prompt.row, sample, []) for sample in prompt.samples)
+        for trunk, group in _by_trunk([prompt for prompt in prompts if prompt.room > 0]):
+            yield from self._run(group, trunk, stream)
 
-    def lower(self, count: int, width: int) -> Any:
-        """The program that writes `count` answers to prompts of up to `width` tokens."""
+    def lower(self, count: int, width: int) -> dict[str, Any]:
+        """The programs that write `count` answers to prompts of `width` tokens."""
+        prompts = [self._waiting(Request(n, np.full(width, n, np.int32))) for n in range(count)]
+        ((trunk, prompts),) = _by_trunk(prompts)
+        rows = [Seating(self._sizes(prompts, trunk), trunk)] * self._rows
+        inputs, _ = self._inputs([prompts[:1]] * self._rows, rows[0].sizes, _PREFILL_TOKENS)
+        readers, compiled = _joined([row.readers() for row in rows]), self._compiled
+        rules = self._rules(stream=False)
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            blank = self._compiled.init_cache.eval_shape(count, width, self.settings.max_tokens)
-            return self._compiled.decode.lower(self.weights, blank, self._rules(False))
+            empty = compiled.init_cache.eval_shape(rows[0].sizes)
+            return {
+                "prefill": compiled.prefill.lower(self.weights, inputs),
+                "generation": compiled.decode.lower(self.weights, empty, readers, rules),
+            }
 
-    def _run(self, group: list[Request], is_few: bool, stream: bool) -> Iterator[Answer]:
-        longest = max(len(request.prompt_ids) for request in group)
-        width = prefill_width(longest) if is_few else -(-longest // _LEAST_WIDTH) * _LEAST_WIDTH
-        count = self._slot_count(sum(len(request.samples) for request in group), width)
-        slots: Slots = self._call("init_cache", count, width, self.settings.max_tokens)
-        waiting, rules = self._prefill(group, width, is_few), self._rules(stream)
-        holders: list[tuple[int, int] | None] = [None] * count
-        while True:
-            free = [slot for slot, holder in enumerate(holders) if holder is None]
-            for slot, (read, place, request, sample) in zip(free, waiting, strict=False):
-                holders[slot] = name = (request.row, sample)
-                own = (np.array(name, np.uint32), self._room(request))
-                slots = self._call("insert", slots, read, place, slot, *own)
-            if not any(holders):
-                return
-            if len(holders) >= 2 * _FEW * self._rows and holders.count(None) >= 0.75 * len(holders):
-                kept = np.argsort([holder is None for holder in holders])[: len(holders) // 4]
-                slots, holders = (
-                    self._call("compact", slots, kept),
-                    [holders[slot] for slot in kept],
-                )
-            slots = self._call("decode", self.weights, slots, rules)
-            room, written = jax.device_get(self._call("progress", slots.room, slots.answers))
-            for slot, holder in enumerate(holders):
-                if holder and (stream or not room[slot]):
-                    yield Answer(
-                        *holder, written[slot][written[slot] != NONE].tolist(), not room[slot]
-                    )
-                    holders[slot] = holder if room[slot] else None
+    def _run(self, prompts: list[Waiting], trunk: int, stream: bool) -> Iterator[Answer]:
+        sizes = self._sizes(prompts, trunk)
+        waiting = [
+            prompt._replace(samples=prompt.samples[start : start + sizes.readers])
+            for prompt in prompts
+            for start in range(0, len(prompt.samples), sizes.readers)
+        ]
+        own_tokens = sum(len(prompt.ids) - trunk for prompt in waiting)
+        width = prefill_width(trunk + min(_PREFILL_TOKENS - 64, -(-own_tokens // self._rows)))
+        rows = [Seating(sizes, trunk) for _ in range(self._rows)]
+        slots, rules = self._call("init_cache", sizes), self._rules(stream)
+        while waiting or any(row.busy for row in rows):
+            count = len(rows[0].seats)
+            if waiting and sum(row.busy for row in rows) <= 0.75 * count * len(rows):
+                slots = self._prefill(slots, rows, waiting, width)
+            is_sparse = not waiting and max(row.busy for row in rows) <= count // 4
+            if is_sparse and count >= _LEAST_COMPACTED:
+                kept = [n * count + row.compact(count // 4) for n, row in enumerate(rows)]
+                slots = self._call("compact", slots, np.concatenate(kept))
+            readers = _joined([row.readers() for row in rows])
+            slots = self._call("decode", self.weights, slots, readers, rules)
+            yield from self._collect(slots, rows, stream)
 
     def _prefill(
-        self, group: list[Request], most: int, is_few: bool
-    ) -> Iterator[tuple[Context, int, Request, int]]:
-        """For each answer: some prompts as the model has read them, and its own's place there."""
-        group = sorted(group, key=lambda request: -len(request.prompt_ids))
-        for start in range(0, len(group), self._rows):
-            some = group[start : start + self._rows]
-            width = min(most, prefill_width(len(some[0].prompt_ids)))
-            tokens = np.zeros((self._rows, most if is_few else width), np.int32)
-            lengths = np.ones(self._rows, np.int32)
-            for place, (_, ids, _) in enumerate(some):
-                tokens[place, : len(ids)], lengths[place] = ids, len(ids)
-            read = self._call("prefill", self.weights, tokens, lengths)
-            for place, request in enumerate(some):
-                yield from ((read, place, request, sample) for sample in request.samples)
-
-    def _slot_count(self, answers: int, width: int) -> int:
-        if self.settings.batch_size or answers <= _FEW:
-            return min(answers, self.settings.batch_size or answers)
-        one = jax.tree.leaves(
-            self._compiled.init_cache.eval_shape(1, width, self.settings.max_tokens)
-        )
-        size = sum(math.prod(x.shape) * x.dtype.itemsize for x in one) / self.mesh.shape["tensor"]
-        waves = -(-answers // (self._rows * max(1, min(_SLOTS, int(_CACHE_BYTES / size)))))
-        return self._rows * -(-answers // (self._rows * waves))  # So the last isn't mostly empty.
-
-    def _room(self, request: Request) -> int:
+        self, slots: Slots, rows: list[Seating], waiting: list[Waiting], width: int
+    ) -> Slots:
+        """Until the cache is full. It takes the prompts out of `waiting`."""
         spec = self.architecture.spec
-        taken = 1 if spec.encoder else len(request.prompt_ids)
-        return min(self.settings.max_tokens, spec.max_positions - taken)
+        is_alone = spec.encoder or any(stack.spec.delta for stack in spec.stacks)
+        most = 1 if is_alone else len(waiting)
+        while any(admitted := [row.admit(waiting, width, most) for row in rows]):
+            inputs, paths = self._inputs(admitted, rows[0].sizes, width)
+            read = paced(self._call("prefill", self.weights, inputs))
+            moves = [row.moves(*own) for row, *own in zip(rows, admitted, paths, strict=True)]
+            slots = self._call("insert", slots, read, _joined(moves))
+        return slots
+
+    def _inputs(self, admitted: list[list[Waiting]], sizes: Sizes, usual: int) -> tuple[Any, Any]:
+        """The model's inputs, and for each row the places of its prompts' tokens."""
+        laid_out = [lay_out_prompts([prompt.ids for prompt in row]) for row in admitted]
+        longest = max(len(row.tokens) for row, _ in laid_out)
+        if sizes.encoded:
+            width = 1
+        elif usual // 4 < longest <= usual:
+            width = usual
+        else:
+            width = max(prefill_width(longest), usual // 4)
+        inputs = _joined([with_filler(row, width) for row, _ in laid_out])
+        if sizes.encoded:
+            tokens = np.zeros((len(admitted), sizes.encoded), np.int32)
+            lengths = np.ones(len(admitted), np.int32)
+            for place, row in enumerate(admitted):
+                for prompt in row:
+                    lengths[place] = len(prompt.encoded_ids)
+                    tokens[place, : lengths[place]] = prompt.encoded_ids
+            inputs = inputs._replace(prompts=jax.device_get(cache.encoder_prompts(tokens, lengths)))
+        return inputs, [paths for _, paths in laid_out]
+
+    def _collect(self, slots: Slots, rows: list[Seating], stream: bool) -> Iterator[Answer]:
+        """It frees the slots that have finished."""
+        found = self._call("progress", slots.progress.room, slots.progress.answers)
+        rooms, answers = (np.split(x, len(rows)) for x in jax.device_get(found))
+        for row, room, written in zip(rows, rooms, answers, strict=True):
+            for slot, seat in enumerate(row.seats):
+                if seat and (stream or not room[slot]):
+                    ids = written[slot][written[slot] != NONE].tolist()
+                    yield Answer(*seat.name, ids, is_whole=not room[slot])
+                    row.seats[slot] = seat if room[slot] else None
+
+    def _sizes(self, prompts: list[Waiting], trunk: int) -> Sizes:
+        """They are rounded up, so that other prompts of like lengths need no new programs."""
+        answers = sum(len(prompt.samples) for prompt in prompts)
+        blocks = [blocks_for(len(prompt.ids) - trunk) for prompt in prompts]
+        encoded = max(len(prompt.encoded_ids) for prompt in prompts)
+        sizes = Sizes(
+            slots=1,
+            trunk=prefill_width(trunk),
+            blocks=1,
+            readers=max(len(prompt.samples) for prompt in prompts),
+            reads=_rounded(max(blocks)),
+            answer=self.settings.max_tokens,
+            encoded=prefill_width(encoded) if encoded else 0,
+        )
+        if self.settings.batch_size:
+            most = -(-self.settings.batch_size // self._rows)
+        else:
+            per_slot = sizes._replace(answer=sizes.answer + BLOCK * sum(blocks) // answers, trunk=1)
+            one = self.programs.get(_cache_bytes, self.architecture, self.mesh, per_slot)
+            most = max(1, min(_SLOTS, int(_CACHE_BYTES / one))) if answers > 8 else _SLOTS
+        readers = min(sizes.readers, most)
+        most -= most % readers
+        waves = -(-answers // (self._rows * most))  # Even ones, so the last isn't mostly empty.
+        slots = readers * -(-answers // (self._rows * waves * readers))
+        needed = math.ceil(sum(blocks) * slots / answers * (1 if slots == answers else 1.15))
+        return sizes._replace(slots=slots, readers=readers, blocks=_rounded(max(needed, *blocks)))
+
+    def _waiting(self, request: Request) -> Waiting:
+        spec, ids = self.architecture.spec, np.asarray(request.prompt_ids, np.int32)
+        encoded = ids[:0]
+        if spec.encoder:
+            ids, encoded = np.array([spec.encoder.start_id], np.int32), ids
+        room = min(self.settings.max_tokens, spec.max_positions - len(ids))
+        return Waiting(request.row, request.samples, ids, encoded, room)
 
     def _rules(self, stream: bool) -> Rules:
-        temperature = np.float32(self.settings.temperature) or None
-        ends, steps = (
-            np.array(self.end_ids, np.int32),
-            np.int32(1 if stream else DECODE_STEPS_PER_SYNC),
-        )
+        settings = self.settings
         return Rules(
-            ends, np.uint32(self.seed), temperature, np.float32(self.settings.top_p), steps
+            end_ids=np.array(self.end_ids, np.int32),
+            seed=np.uint32(self.seed),
+            temperature=np.float32(settings.temperature) or None,
+            top_p=np.float32(settings.top_p) if settings.top_p < 1 else None,
+            most_steps=np.int32(1 if stream else DECODE_STEPS_PER_SYNC),
         )
 
     @property
@@ -145,14 +213,49 @@ class Generator:
         return row_count(self.mesh)
 
     @property
-    def _compiled(self) -> SlotPrograms:
-        return self.programs.get(SlotPrograms, self.architecture, self.mesh)
+    def _compiled(self) -> _Compiled:
+        return self.programs.get(_Compiled, self.architecture, self.mesh)
 
     def _call(self, program: str, *arguments: Any) -> Any:
         with jax.set_mesh(self.mesh):
             return getattr(self._compiled, program)(*arguments)
 
 
+def _by_trunk(prompts: list[Waiting]) -> Iterator[tuple[int, list[Waiting]]]:
+    """Groups of prompts, such as those behind one system prompt, and the tokens that all share."""
+    root, (least_tokens, least_prompts) = new_tree(), _OWN_TRUNK
+    ends = [root.add(prompt.ids) for prompt in prompts]
+    paths = [end.since(root) for end in ends]
+    users = Counter(node for path in paths for node in path)
+    groups: dict[Node, list[int]] = {}
+    for place, path in enumerate(paths):
+        long = [n for n in path if len(n.ids) >= least_tokens and users[n] >= least_prompts]
+        groups.setdefault(long[0] if long else root, []).append(place)
+    for places in groups.values():
+        common = set.intersection(*(set(paths[place]) for place in places))
+        # What an encoder has read changes even the decoder's first token.
+        trunk = 0 if len(prompts[0].encoded_ids) else sum(len(node.ids) for node in common)
+        yield trunk, [prompts[place] for place in places]
+
+
+def _cache_bytes(architecture: Architecture, mesh: Mesh, sizes: Sizes) -> float:
+    """On one device, without the blocks."""
+    like = jax.eval_shape(partial(cache.init_cache, architecture, mesh, sizes._replace(blocks=0)))
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(like)) / mesh.size
+
+
+def _joined(rows: list[Any]) -> Any:
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *rows)
+
+
+def _rounded(count: int) -> int:
+    """Up to one of four sizes in each doubling."""
+    unit = 2 ** max(count.bit_length() - 3, 0)
+    return max(1, -(-count // unit) * unit)
+
+
 def prefill_width(length: int) -> int:
     """One of a few shapes that holds so many tokens."""
+    if length > _PREFILL_TOKENS:
+        return _rounded(length)
     return max(_LEAST_WIDTH, 2 ** (length - 1).bit_length())

@@ -6,18 +6,22 @@ import jax.numpy as jnp
 _BLOCK = 256
 
 
-def pick(logits: jax.Array, key: jax.Array, temperature: jax.Array, top_p: jax.Array) -> jax.Array:
+def pick(
+    logits: jax.Array, key: jax.Array, temperature: jax.Array, top_p: jax.Array | None
+) -> jax.Array:
     """One of the fewest likeliest tokens that hold `top_p` of the probability. `logits` is [v].
 
     Sorting a vocabulary is slow. So a token outside that set is drawn again, among likelier ones.
     """
     shares = jax.nn.softmax(logits / temperature)
+    if top_p is None:
+        return _draw(shares, jax.random.fold_in(key, 0))
 
     def draw(last: tuple) -> tuple:
         tries, _, floor, _ = last
         token = _draw(jnp.where(shares > floor, shares, 0), jax.random.fold_in(key, tries))
         likelier = jnp.where(shares > shares[token], shares, 0).sum()
-        return tries + 1, token, shares[token], (likelier >= top_p) & (top_p < 1)
+        return tries + 1, token, shares[token], likelier >= top_p
 
     start: tuple = (0, 0, jnp.float32(0), True)
     return jax.lax.while_loop(lambda last: last[-1], draw, start)[1]

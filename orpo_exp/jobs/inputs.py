@@ -1,5 +1,6 @@
 """What every task starts with: the model's files, its tokenizer, and the checked data."""
 
+from orpo_exp.training.packed.sharing import Sharing, unshared_slots
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
@@ -47,6 +48,8 @@ from orpo_exp.training.reference import Reference
 from orpo_exp.training.workload import Workload
 from orpo_exp.trees.needs import Needs, Unit
 
+_SAMPLED_STEPS = 16
+
 
 @dataclass(frozen=True)
 class Inputs:
@@ -71,6 +74,7 @@ class Inputs:
                 self.corpus.facts.digest,
                 len(self.held_out),
                 with_split,
+                self.config.train.batch_size,
             ]
         )
         if key in shared.checks:
@@ -90,7 +94,23 @@ class Inputs:
             print_corpus_check(f"{self.eval_corpus.name} (held out)", checks["eval_data"])
         if with_split:
             print_split_check(checks["split"])
+        if with_split and len(self.train):
+            checks["sharing"] = self._check_sharing()
         return checks
+
+    def _check_sharing(self) -> dict[str, int]:
+        """A step's mean tokens, over a few steps."""
+        has_encoder = self.model.spec.encoder is not None
+        workload = self.workload(self.train, evaluated=[])
+        steps = workload.for_unit(LossConfig.of(self.config.loss).unit).batches(_SAMPLED_STEPS)
+        distinct = np.mean([Sharing(step, has_encoder).distinct for step in steps])
+        unshared = np.mean([unshared_slots(step, has_encoder) for step in steps])
+        if distinct < unshared:
+            say(
+                f"  sharing     a step has about {distinct:,.0f} distinct tokens, "
+                f"{unshared / distinct:.1f} times fewer than with each answer behind its own prompt"
+            )
+        return {"tokens_distinct": round(distinct), "tokens_unshared": round(unshared)}
 
     def labels(self, subset: Subset) -> Labels | None:
         return find_labels(subset, self.corpus, self.window, self.model.spec.encoder is not None)

@@ -45,33 +45,6 @@ def plain_attention(
     return matmul("rhqk,rkhd->rqhd", weights, value)
 
 
-def step_attention(
-    query: jax.Array,
-    cached: tuple[jax.Array, jax.Array],
-    own: tuple[jax.Array, jax.Array],
-    mask: Mask,
-    adjust: Adjust | None = None,
-    table: Any = None,
-) -> jax.Array:
-    """For one new token a row. Keys and values are [rows, key heads, length or 1, d].
-
-    The token's `own` stand in at its position, since writing them here would copy the cache.
-    """
-    rows, key_heads, length, size = cached[0].shape
-    grouped = query.reshape(rows, key_heads, -1, size)
-    is_own = (mask.key_positions == mask.query_positions)[:, None, None]  # [rows, 1, 1, length]
-    # The keys come first, because a CPU repacks a product's second factor.
-    by_key = [matmul("rhkd,rhgd->rhkg", keys, grouped) for keys, _ in (cached, own)]
-    old, new = (x.swapaxes(2, 3) for x in jax.lax.optimization_barrier(by_key))
-    scores = jnp.where(is_own, new, old).reshape(rows, -1, 1, length)
-    scores = adjust(scores, table, mask) if adjust else scores
-    weights = jax.nn.softmax(jnp.where(mask.visible()[:, None], scores, -jnp.inf))
-    weights = weights.reshape(rows, key_heads, -1, length)
-    mixed = matmul("rhgk,rhkd->rhgd", jnp.where(is_own, 0, weights).astype(query.dtype), cached[1])
-    mixed += jnp.where(is_own, weights, 0).sum(axis=-1, keepdims=True) * own[1]
-    return mixed.astype(query.dtype).reshape(query.shape)
-
-
 def attention(
     query: jax.Array,
     key: jax.Array,

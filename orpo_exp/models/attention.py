@@ -6,31 +6,13 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from orpo_exp.kernels.attention import attention, step_attention
+from orpo_exp.kernels.attention import attention
+from orpo_exp.kernels.cached_attention import Cache, KeysValues, Readers, cached_attention
 from orpo_exp.kernels.mask import Adjust, Mask
 from orpo_exp.kernels.rope import rotate
 from orpo_exp.models.layers import Linear, Norm, unit_rms
 from orpo_exp.models.spec import ModelSpec
 from orpo_exp.parallel.mesh import constrain
-from orpo_exp.types import Array
-
-
-class KeysValues(NamedTuple):
-    """What attention keeps of earlier tokens. For a stack, each has the layers in front."""
-
-    keys: jax.Array  # [rows, key heads, length, head size]
-    values: jax.Array
-
-    def extended(self, new: "KeysValues", positions: Array) -> "KeysValues":
-        """A stack's, with one more token a row, at `positions`, [rows]."""
-
-        def write(old: jax.Array, token: jax.Array) -> jax.Array:
-            # With an index for every axis but the last, XLA writes in place and transposes nothing.
-            layer, row, head = jnp.indices(old.shape[:3])
-            at = old.at[layer, row, head, jnp.reshape(positions, (-1, 1))]
-            return at.set(token[..., 0, :], mode="drop", unique_indices=True)
-
-        return jax.tree.map(write, self, new)
 
 
 class View(NamedTuple):
@@ -43,6 +25,7 @@ class View(NamedTuple):
     fused: bool = False  # Whether to use the device's own kernel.
     parents: jax.Array | None = None  # For a convolution, as `Mask.parents` gives them.
     open_states: int = 1  # For the delta rule.
+    readers: Readers | None = None  # Of generation's cache.
 
 
 class Memory(NamedTuple):
@@ -95,7 +78,7 @@ class SelfAttention(nnx.Module):
         self.query_norm, self.key_norm = norm(spec.heads), norm(key_heads)
 
     def __call__(
-        self, x: jax.Array, view: View, scale: jax.Array, past: KeysValues | None
+        self, x: jax.Array, view: View, scale: jax.Array, past: Cache | None
     ) -> tuple[jax.Array, KeysValues]:
         """Gives its own tokens' keys and values too. With `past`, each row has one new token."""
         query, key, value = self._project(x, view)
@@ -103,11 +86,14 @@ class SelfAttention(nnx.Module):
             rate, start = self.spec.query_growth
             scale *= 1 + rate * jnp.log1p(view.mask.query_positions // start)[..., None, None]
         query = (query * scale).astype(x.dtype)
-        own, how = KeysValues(key.swapaxes(1, 2), value.swapaxes(1, 2)), (view.adjust, view.table)
-        if past is None:
-            mixed = attention(query, key, value, view.mask, *how, True, view.fused)
+        own = KeysValues(key.swapaxes(1, 2), value.swapaxes(1, 2))
+        mask, adjust, table = view.mask, view.adjust, view.table
+        if past is None or view.readers is None:
+            mixed = attention(
+                query, key, value, mask, adjust, table, is_causal=True, fused=view.fused
+            )
         else:
-            mixed = step_attention(query, past, own, view.mask, *how)
+            mixed = cached_attention(query, past, own, view.readers, mask, adjust, table)
         mixed = mixed.reshape(len(x), -1)
         return self.out(mixed if self.gate is None else mixed * jax.nn.sigmoid(self.gate(x))), own
 

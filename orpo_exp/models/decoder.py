@@ -1,5 +1,6 @@
 """A decoder-only transformer over packed rows."""
 
+from orpo_exp.kernels.cached_attention import Readers
 from typing import Any
 
 import jax
@@ -60,6 +61,7 @@ class Decoder(nnx.Module):
         past: list[Any] | None = None,
         keep: bool = False,
         open_states: int = 2,
+        readers: Readers | None = None,
     ) -> tuple[jax.Array, list[Trace]]:
         """`past` and the traces are by stack. `keep` asks for what generation must keep."""
         spec = self.spec
@@ -68,7 +70,7 @@ class Decoder(nnx.Module):
             x += self.positions(mask.query_positions)
         functions, inputs = [], {}
         for kind, (name, own, layers) in enumerate(spec.stacks):
-            view = self.view(mask, own)
+            view = self.view(mask, own)._replace(readers=readers)
             if own.delta is not None and past is None:
                 view = view._replace(parents=mask.parents(), open_states=open_states)
             function, inputs[kind] = prepare_stack(

@@ -11,15 +11,11 @@ from orpo_exp.kernels.delta import Steps, delta_rule, delta_step
 from orpo_exp.models.attention import View, split_heads
 from orpo_exp.models.layers import Linear, Norm, parameter
 from orpo_exp.models.spec import ACTIVATIONS, ModelSpec
-from orpo_exp.types import Array
 
 
 class DeltaState(NamedTuple):
     state: jax.Array  # [rows, value heads, key size, value size]
     recent: jax.Array  # [rows, taps - 1, channels]: the convolution's last inputs, oldest first
-
-    def extended(self, new: "DeltaState", positions: Array) -> "DeltaState":
-        return new
 
 
 class GatedDeltaNet(nnx.Module):

@@ -37,7 +37,9 @@ def prepare_stack(
     keep: bool = False,
 ) -> tuple[Layer, Any]:
     """The function for one layer, and every layer's inputs. `keep` asks for the mixers' entries."""
-    spec, keys, numbers = blocks.spec, view.mask.first.shape[1], np.array(layers)
+    spec, numbers = blocks.spec, np.array(layers)
+    # No key is further away than this.
+    keys = view.mask.first.shape[1] if past is None else spec.max_positions
     depth = numbers + 1 if spec.scale_by_depth else np.ones(len(layers))
     scales = np.asarray(spec.query_scale / depth, np.float32)
     windows = np.array([spec.windows[n] or keys for n in layers if spec.windows], np.int32)

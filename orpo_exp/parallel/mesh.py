@@ -71,6 +71,13 @@ def platform() -> str:
     return kinds.get(device.device_kind.split()[0] if device else "", jax.default_backend())
 
 
+def compiler_options(mesh: Mesh) -> dict[str, str] | None:
+    """A CPU's matrix library is XLA's fastest for products, and slower than its own code elsewhere."""
+    if mesh.devices.flat[0].platform != "cpu":
+        return None
+    return {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+
+
 def row_count(mesh: Mesh) -> int:
     """How many devices work on different rows."""
     return math.prod(mesh.shape[axis] for axis in RULES["rows"])

@@ -97,9 +97,7 @@ def _peaks(config: Config, layout: Layout) -> tuple[dict[str, float], bool]:
     if config.train.samples:
         prompts = (config.train.samples, int(layout.workload.scored[:, 0].max()))
         model = (layout.architecture, layout.mesh, layout.architecture.shapes(layout.mesh))
-        lowered["generation"] = Generator(layout.programs, *model, [0], config.generate).lower(
-            *prompts
-        )
+        lowered |= Generator(layout.programs, *model, [0], config.generate).lower(*prompts)
     builds = {"training": partial(layout.compiled, layout.largest_call())}
     builds |= {name: program.compile for name, program in lowered.items()}
     peaks, resident = {}, memory.resident_gib(layout)

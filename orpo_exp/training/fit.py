@@ -6,6 +6,7 @@ layer. Each choice is tried on some batches of the data's own lengths, and the q
 memory wins. None of this changes a result.
 """
 
+from orpo_exp.training.packed.sharing import Sharing
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -88,11 +89,14 @@ def _choices(config: Config, start: Layout, mesh: Mesh, usable: float | None) ->
     if usable is None and all(spec.load_shape):
         most *= 2  # Each expert's last tile is part empty, which matters less in a longer row.
     asked = [train.microbatch_tokens] if train.microbatch_tokens else [most, most // 2, most // 4]
+    # Every row computes the step's common prefix again, so a long one is given room beside the rest.
+    if not train.microbatch_tokens and (common := _common_prefix(start)) > most // 8:
+        asked.insert(0, round_up(max(most + common, 2 * common)))
     # Rows much longer than a device's share of a step would only hold filler.
     useful = round_up(
         max(slots.max(), 1.25 * start.workload.batch_size * slots.mean() / row_count(mesh))
     )
-    for limit in dict.fromkeys(min(limit, useful) for limit in asked[: 3 if usable else 1]):
+    for limit in dict.fromkeys(min(limit, useful) for limit in asked[: None if usable else 1]):
         remats = ["light", "full"] if train.remat == "auto" else [train.remat]
         if usable is None and train.remat == "auto":
             each = 5 * spec.width + 2 * spec.active_mlp_width
@@ -103,6 +107,13 @@ def _choices(config: Config, start: Layout, mesh: Mesh, usable: float | None) ->
             yield replace(
                 start, architecture=replace(architecture, remat=remat), mesh=mesh, limit=limit
             )
+
+
+def _common_prefix(layout: Layout) -> int:
+    if not isinstance(layout, PackedLayout):
+        return 0
+    steps = layout.workload.batches(_BATCHES)
+    return int(np.median([Sharing(step, layout.has_encoder).common for step in steps]))
 
 
 def example_slots(layout: Layout) -> np.ndarray:

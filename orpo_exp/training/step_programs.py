@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from orpo_exp.losses import Hyperparams, LossConfig
 from orpo_exp.losses.shares import zero_metrics
 from orpo_exp.models.architecture import Architecture
-from orpo_exp.parallel.mesh import LEAF_BY_LEAF, place_rows, sharding, shardings_of
+from orpo_exp.parallel.mesh import LEAF_BY_LEAF, compiler_options, place_rows, sharding, shardings_of
 from orpo_exp.parallel.programs import Programs, paced
 from orpo_exp.training.expert_load import zero_loads
 from orpo_exp.training.optimizers import Optimizer
@@ -22,8 +22,6 @@ from orpo_exp.training.packed.pack import PackedRows
 from orpo_exp.training.state import TrainState, abstract_state
 from orpo_exp.types import Metrics, Params, Totals, Weights
 
-# XLA's matrix library is its fastest for products, and slower than XLA's own code for the rest.
-_CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 _add_microbatch = jax.jit(add_microbatch, static_argnums=(0, 1, 2), donate_argnums=3)
 _apply_gradients = jax.jit(TrainState.apply_gradients)
 
@@ -116,7 +114,7 @@ class InPlacePrograms(StepPrograms):
             partial(add_microbatch, self.architecture, self.mesh, self.loss),
             donate_argnums=0,
             out_shardings=(shardings_of(weights[0]), everywhere),
-            compiler_options=_CPU_OPTIONS if self.mesh.devices.flat[0].platform == "cpu" else None,
+            compiler_options=compiler_options(self.mesh),
         )
         abstract_rows = place_rows(rows, self.mesh, abstract=True)
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):

@@ -1,0 +1,179 @@
+"""Generation's state on the devices, and the programs that fill it: prefill, insert and compact.
+
+Each answer in progress has a slot. Shapes: r rows of devices, s slots in a row.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from orpo_exp.kernels.cached_attention import Cache, KeysValues
+from orpo_exp.kernels.mask import causal_mask
+from orpo_exp.models.architecture import Architecture
+from orpo_exp.parallel.mesh import constrain, row_count
+from orpo_exp.types import Array, Prompts, TokenRows, Weights
+
+NONE = -1
+BLOCK = 64  # Tokens of a prompt. Larger blocks are emptier, and smaller ones need more merging.
+
+
+class Sizes(NamedTuple):
+    """Of one row's cache. Each new set of sizes costs a compile."""
+
+    slots: int
+    trunk: int  # In tokens.
+    blocks: int
+    readers: int  # The most answers that share a prompt.
+    reads: int  # The most blocks of one prompt.
+    answer: int  # In tokens.
+    encoded: int = 0  # The tokens of an encoder's prompt.
+
+
+class Progress(NamedTuple):
+    """Each array begins with [r * s]."""
+
+    names: Array  # [..., 2]: the row and the sample number, which decide the draws
+    starts: Array  # The position of the answer's first token.
+    encoded: Array  # The tokens that an encoder has read.
+    room: Array  # The tokens that the answer may still have, and 0 once it has finished.
+    counts: Array  # The tokens that it has.
+    answers: Array  # [..., max_tokens]
+
+
+class Slots(NamedTuple):
+    past: list[Any]  # By stack: a `Cache`, or the delta rule's states, [layers, r * s, ...].
+    memory: tuple[jax.Array, ...] | None  # An encoder's keys and values, [layers, r * s, ...].
+    hidden: jax.Array  # [r * s, width], after the last token
+    progress: Progress
+
+
+class Prefilled(NamedTuple):
+    """As `Slots`, but for each row's packed prompts."""
+
+    entries: list[Any]
+    memory: tuple[jax.Array, ...] | None
+    hidden: jax.Array  # [r, length, width]
+
+
+class Moves(NamedTuple):
+    """Which of a prefilled row's tokens goes where. A place with -1 stays as it is."""
+
+    trunk: Array  # [r, trunk]
+    blocks: Array  # [r, blocks * BLOCK]
+    last_tokens: Array  # [r, s]
+    progress: Progress  # For the slots that begin.
+
+
+def prefill(architecture: Architecture, weights: Weights, inputs: TokenRows) -> Prefilled:
+    model = architecture.bind(*weights)
+    memory = model.encode(inputs.prompts, inputs.positions)
+    hidden, traces = model.decode(inputs.tokens, causal_mask(inputs), memory, keep=True)
+    return Prefilled([trace.entries for trace in traces], memory and memory.entries, hidden)
+
+
+def encoder_prompts(tokens: Array, lengths: Array) -> Prompts:
+    """One prompt a row, with filler on the right. Every query sees each real token."""
+    rows, width = tokens.shape
+    places = jnp.tile(jnp.arange(width), (rows, 1))
+    span = (jnp.zeros_like(places), (places < lengths[:, None]) * width)
+    return Prompts(tokens, places, span, span)
+
+
+def init_cache(architecture: Architecture, mesh: Mesh, sizes: Sizes) -> Slots:
+    rows = row_count(mesh)
+    count = rows * sizes.slots
+
+    def for_each_slot(x: Any) -> jax.Array:
+        return jnp.zeros((x.shape[0], count, *x.shape[2:]), x.dtype)
+
+    def part(like: KeysValues, pieces: int, length: int) -> KeysValues:
+        layers, _, heads, _, size = like.keys.shape
+        shape = (layers, rows * pieces, heads, length, size)
+        return KeysValues(*(jnp.zeros(shape, x.dtype) for x in like))
+
+    tokens, prompts = jnp.zeros((rows, 1), jnp.int32), None
+    if sizes.encoded:
+        prompts = encoder_prompts(jnp.zeros((rows, sizes.encoded), jnp.int32), tokens[:, 0])
+    inputs = TokenRows(tokens, tokens, tokens, prompts)
+    like = jax.eval_shape(lambda x: prefill(architecture, x, inputs), architecture.shapes(mesh))
+    shapes = ((1, sizes.trunk), (sizes.blocks, BLOCK), (sizes.slots, sizes.answer))
+    past = [
+        Cache(*(part(entries, *shape) for shape in shapes))
+        if isinstance(entries, KeysValues)
+        else jax.tree.map(for_each_slot, entries)
+        for entries in like.entries
+    ]
+    hidden = jnp.zeros((count, like.hidden.shape[-1]), like.hidden.dtype)
+    zeros, answers = jnp.zeros(count, jnp.int32), jnp.full((count, sizes.answer), NONE, jnp.int32)
+    progress = Progress(jnp.zeros((count, 2), jnp.uint32), zeros, zeros, zeros, zeros, answers)
+    return placed(Slots(past, jax.tree.map(for_each_slot, like.memory), hidden, progress))
+
+
+def insert(slots: Slots, read: Prefilled, moves: Moves) -> Slots:
+    rows, count = moves.last_tokens.shape
+    begins = jnp.ravel(moves.last_tokens) >= 0
+
+    def begun(old: Array, new: Array, axis: int = 0) -> jax.Array:
+        return jnp.where(begins.reshape(-1, *[1] * (old.ndim - axis - 1)), new, old)
+
+    def from_its_row(old: jax.Array, new: jax.Array) -> jax.Array:
+        """A model with such a state prefills one prompt a row."""
+        return begun(old, jnp.repeat(new, count, axis=1), axis=1)
+
+    def moved(old: KeysValues, new: KeysValues, sources: Array) -> KeysValues:
+        sources = jnp.reshape(sources, (rows, -1, old.keys.shape[-2]))
+        is_new = sources.reshape(-1, 1, sources.shape[-1], 1) >= 0
+
+        def take(row: jax.Array, own: jax.Array) -> jax.Array:
+            return jnp.take(row, own, axis=2, mode="clip").swapaxes(1, 2)
+
+        def move(target: jax.Array, source: jax.Array) -> jax.Array:
+            taken = jax.vmap(take, in_axes=(1, 0), out_axes=1)(source, sources)
+            return jnp.where(is_new, taken.reshape(target.shape), target)
+
+        return jax.tree.map(move, old, new)
+
+    past = [
+        Cache(moved(old.trunk, new, moves.trunk), moved(old.blocks, new, moves.blocks), old.own)
+        if isinstance(old, Cache)
+        else jax.tree.map(from_its_row, old, new)
+        for old, new in zip(slots.past, read.entries, strict=True)
+    ]
+    last = jax.vmap(lambda row, own: row[own])(read.hidden, moves.last_tokens)
+    memory = jax.tree.map(from_its_row, slots.memory, read.memory)
+    hidden = begun(slots.hidden, last.reshape(slots.hidden.shape))
+    return placed(Slots(past, memory, hidden, jax.tree.map(begun, slots.progress, moves.progress)))
+
+
+def compact(slots: Slots, kept: jax.Array) -> Slots:
+    """Keeps only some slots, by their places among all r * s."""
+
+    def take(tree: Any, axis: int) -> Any:
+        return jax.tree.map(lambda x: jnp.take(x, kept, axis, mode="clip"), tree)
+
+    past = [
+        old._replace(own=take(old.own, 1)) if isinstance(old, Cache) else take(old, 1)
+        for old in slots.past
+    ]
+    return placed(Slots(past, take(slots.memory, 1), *take(slots[2:], 0)))
+
+
+def extended(old: Any, new: Any, counts: jax.Array) -> Any:
+    """A stack's past, with one more token a slot."""
+
+    def write(own: jax.Array, token: jax.Array) -> jax.Array:
+        # With an index for every axis but the last, XLA writes in place and transposes nothing.
+        layer, slot, head = jnp.indices(own.shape[:3])
+        at = own.at[layer, slot, head, counts[:, None]]
+        return at.set(token[..., 0, :], mode="drop", unique_indices=True)
+
+    return old._replace(own=jax.tree.map(write, old.own, new)) if isinstance(old, Cache) else new
+
+
+def placed(slots: Slots) -> Slots:
+    def place(x: jax.Array) -> jax.Array:
+        return constrain(x, None, "rows", "heads" if x.ndim == 5 else None, *[None] * (x.ndim - 3))
+
+    return slots._replace(past=jax.tree.map(place, slots.past))

@@ -1,0 +1,79 @@
+"""The decode loop, which adds a token to every slot's answer until the host is to hear of it."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from orpo_exp.inference.cache import NONE, Slots, encoder_prompts, extended, placed
+from orpo_exp.inference.sampling import pick
+from orpo_exp.kernels.cached_attention import Readers
+from orpo_exp.kernels.mask import Mask
+from orpo_exp.models.architecture import Architecture
+from orpo_exp.models.attention import Memory
+from orpo_exp.models.decoder import Decoder
+from orpo_exp.types import Weights
+
+
+class Rules(NamedTuple):
+    end_ids: Any  # [ends]
+    seed: Any
+    temperature: Any  # None is greedy.
+    top_p: Any  # None keeps every token.
+    most_steps: Any  # Before the host hears again.
+
+
+def decode(
+    architecture: Architecture, weights: Weights, slots: Slots, readers: Readers, rules: Rules
+) -> Slots:
+    model = architecture.bind(*weights)
+
+    def add_token(loop: tuple[jax.Array, Slots]) -> tuple[jax.Array, Slots]:
+        steps, slots = loop
+        progress, going = slots.progress, slots.progress.room > 0
+        tokens = _next_tokens(model, slots, rules)
+        at = progress.answers.at[jnp.arange(len(tokens)), progress.counts]
+        progress = progress._replace(
+            answers=at.set(jnp.where(going, tokens, NONE), mode="drop"),
+            room=jnp.where(going & ~jnp.isin(tokens, rules.end_ids), progress.room - 1, 0),
+            counts=progress.counts + going,
+        )
+        return steps + 1, _read(model, slots, readers, tokens)._replace(progress=progress)
+
+    def goes_on(loop: tuple[jax.Array, Slots]) -> jax.Array:
+        return (loop[0] < rules.most_steps) & (loop[1].progress.room > 0).any()
+
+    return jax.lax.while_loop(goes_on, add_token, (jnp.int32(0), slots))[1]
+
+
+def _next_tokens(model: Decoder, slots: Slots, rules: Rules) -> jax.Array:
+    def draw(logits: jax.Array, name: jax.Array, count: jax.Array) -> jax.Array:
+        key = jax.random.key(rules.seed)
+        for number in (name[0], name[1], count):
+            key = jax.random.fold_in(key, number)
+        return pick(logits, key, rules.temperature, rules.top_p)
+
+    logits = model.logits(slots.hidden[:, None])[:, 0]
+    if rules.temperature is None:
+        return logits.argmax(axis=-1)
+    return jax.vmap(draw)(logits, slots.progress.names, slots.progress.counts)
+
+
+def _read(model: Decoder, slots: Slots, readers: Readers, tokens: jax.Array) -> Slots:
+    """Runs the model on each slot's new token."""
+    progress, memory = slots.progress, None
+    starts, counts = progress.starts[:, None], progress.counts[:, None]
+    at, places = starts + counts, jnp.arange(progress.answers.shape[1])
+    if slots.memory is not None:
+        prompts = encoder_prompts(slots.memory[0][0, :, :, 0, 0], progress.encoded)
+        memory = Memory(slots.memory, Mask(*prompts.reader_span, at, prompts.positions))
+    until = jnp.concatenate([places < counts, jnp.ones_like(at)], axis=1)
+    mask = Mask(jnp.zeros_like(until), until, at, jnp.concatenate([starts + places, at], axis=1))
+    hidden, traces = model.decode(
+        tokens[:, None], mask, memory, slots.past, keep=True, readers=readers
+    )
+    past = [
+        extended(old, trace.entries, counts[:, 0])
+        for old, trace in zip(slots.past, traces, strict=True)
+    ]
+    return placed(slots._replace(past=past, hidden=hidden[:, 0]))
