@@ -1,65 +1,85 @@
-"""Prompts with instructions that a function can check, and that function.
+"""Instructions that a function can check, and that a short answer doesn't satisfy by being short.
 
-The topics and the wordings are model-written. There are no answers.
+The topics, the facts and the sentences to retain are model-written.
 """
 
 import random
 import re
-from itertools import product
 
-TRAINING_TOPICS = (
-    *("rain", "bread", "trains", "owls", "volcanoes", "chess", "tea", "bridges", "the moon"),
-    *("bicycles", "libraries", "snow", "bees", "pianos", "deserts", "maps", "rivers", "candles"),
-    *("football", "clocks", "forests", "cheese", "whales", "paper"),
-)
-HELD_OUT_TOPICS = (
-    *("coffee", "horses", "glaciers", "violins", "airports", "apples", "thunder", "museums"),
-    *("spiders", "tennis", "the sun", "ships", "gardens", "cameras", "honey", "caves", "wolves"),
-    *("castles", "rice", "telescopes", "shoes", "islands", "robots", "mirrors", "penguins"),
-)
-QUESTIONS = ("Tell me about {}.", "What do you know about {}?", "Describe {}.", "Why study {}?")
-WORDS = ("often", "world", "simple", "people", "really", "important")
+_TOPICS = (
+    "rivers bread winter trains gardens music owls bridges coffee libraries volcanoes bicycles "
+    "honey deserts chess lighthouses rain markets whales paper clocks forests soup mountains "
+    "kites museums wool islands candles farms glaciers maps cheese stars harbours tea caves "
+    "pottery bees castles snow violins wheat canals foxes lanterns rice tides orchards tunnels "
+    "wolves mirrors salt meadows ships ink thunder apples towers moss drums lakes glass camels "
+    "cotton waterfalls pianos olives fog squirrels mills coral tents lemons geese quilts dunes "
+    "horses ladders mushrooms"
+).split()
+_WORDS = (
+    "bright quiet ancient gentle golden simple strong warm wild tiny calm fresh heavy proud "
+    "smooth sweet brave cold deep famous"
+).split()
+_OPENINGS = "Honestly Today Sometimes Clearly Well Indeed Often Surely Perhaps Usually".split()
+_ENDINGS = ["The end", "Thank you", "That is all", "Good night", "No doubt", "Trust me"]
+_SUBJECTS = ["Write a sentence about {}.", "Say something about {}.", "Describe {} briefly."]
+_LEAST_WORDS = 5  # Beside what the instruction dictates.
 RETAINED = [
-    "The harbour froze in January, and the ferries stayed at their moorings until the thaw.",
-    "To find the mean of a list of numbers, add them up and divide by how many there are.",
-    "She folded the letter twice, put it in her coat, and walked to the station in the dark.",
-    "Plants take in carbon dioxide and water, and use sunlight to turn them into sugar.",
-    "The council voted on Tuesday to repair the old footbridge rather than replace it.",
-    "Heat the oil in a wide pan, add the onions, and stir until they are soft and golden.",
-    "A function that calls itself needs a base case, or it will never return.",
-    "Prices rose more slowly last year, although rents in the larger cities kept climbing.",
+    "The harbour was quiet in the early morning, and the boats lay still on the water.",
+    "Water boils at a lower temperature on a mountain, because the air presses on it less.",
+    "She folded the letter twice, put it in her coat, and walked to the station.",
+    "A prime number has exactly two divisors, which are one and itself.",
+    "The committee will meet again on Thursday to discuss the budget for next year.",
+    "Most birds that migrate travel at night, and rest and feed during the day.",
+    "To make the dough, mix the flour with the yeast, and then add the warm milk slowly.",
+    "The treaty ended the war, but it left the question of the border unsettled.",
 ]
 
 
-def prompts(topics: tuple[str, ...], count: int) -> list[dict[str, str]]:
-    draw = random.Random(0)
-    asked = draw.sample(list(product(topics, QUESTIONS, range(3))), count)
-    rules = (
-        lambda: f"Use at most {draw.choice((10, 12, 15))} words.",
-        lambda: f'Answer in one sentence that has the word "{draw.choice(WORDS)}".',
-        lambda: f"Answer in exactly {draw.choice(('one', 'two'))} sentence(s).",
-    )
-    return [
-        {"system": "Be helpful.", "prompt": f"{question.format(topic)} {rules[rule]()}"}
-        for topic, question, rule in asked
-    ]
+def make_rows(count: int, held_out: bool) -> list[dict[str, str]]:
+    """The four kinds in turn. Held-out prompts have topics and sums that training never has."""
+    draw, rows = random.Random(held_out), dict[str, dict[str, str]]()
+    topics = _TOPICS[60:] if held_out else _TOPICS[:60]
+    sums = [(a, b) for a in range(1, 13) for b in range(1, 13) if ((a + 2 * b) % 3 == 0) == held_out]
+    while len(rows) < count:
+        kind = ("word", "opening", "ending", "gold")[len(rows) % 4]
+        subject, gold = draw.choice(_SUBJECTS).format(draw.choice(topics)), ""
+        if kind == "word":
+            prompt = f'{subject} Use the word "{draw.choice(_WORDS)}".'
+        elif kind == "opening":
+            prompt = f'{subject} Begin with the word "{draw.choice(_OPENINGS)}".'
+        elif kind == "ending":
+            prompt = f'{subject} End with the words "{draw.choice(_ENDINGS)}".'
+        else:
+            (a, b), thing = draw.choice(sums), draw.choice(["apples", "coins", "books", "eggs"])
+            prompt, gold = f"I have {a} {thing} and get {b} more. How many do I have?", str(a + b)
+        rows.setdefault(prompt, {"prompt": prompt, "gold": gold, "kind": kind})
+    return list(rows.values())
 
 
-def judge(prompt: str, answer: str) -> float:
-    """1 for obeying and 0 for not, with a little credit for coming close.
+def _words(text: str) -> list[str]:
+    return re.findall(r"[a-z0-9]+", text.lower())
 
-    An answer must be on its topic and have four words, so that saying nothing can't win.
-    """
-    words, text = re.findall(r"[\w']+", answer.lower()), answer.strip()
-    topic = next(t for t in TRAINING_TOPICS + HELD_OUT_TOPICS if re.search(rf" {t}[.?]", prompt))
-    if len(words) < 4 or topic.removeprefix("the ")[:3] not in answer.lower():
-        return 0.0
-    is_whole = text.endswith((".", "!", "?"))
-    sentences = len(re.findall(r"[.!?](?:\s|$)", text)) + (not is_whole)
-    if limit := re.search(r"at most (\d+) words", prompt):
-        closeness = min(1, int(limit[1]) / len(words))
-    elif wanted := re.search(r'the word "(\w+)"', prompt):
-        closeness = ((wanted[1] in words) + 1 / sentences) / 2
-    else:
-        closeness = 1 / (1 + abs(sentences - (1 if "exactly one" in prompt else 2)))
-    return 1.0 if closeness == 1 and is_whole else closeness * (0.5 if is_whole else 0.25)
+
+def _checks(prompt: str, answer: str, gold: str) -> tuple[bool, bool]:
+    """Whether it obeys, and whether it at least has the words that were asked for."""
+    said = _words(answer)
+    if gold:
+        return [word for word in said if word.isdigit()][-1:] == [gold], gold in said
+    wanted = _words(prompt.split('"')[1])
+    has_them = any(said[at : at + len(wanted)] == wanted for at in range(len(said)))
+    is_real = len(set(said) - set(wanted)) >= _LEAST_WORDS
+    if "Begin with" in prompt:
+        return is_real and said[: len(wanted)] == wanted, has_them
+    if "End with" in prompt:
+        return is_real and said[-len(wanted) :] == wanted, has_them
+    return is_real and has_them, has_them
+
+
+def obeys(prompt: str, answer: str, gold: str) -> bool:
+    return _checks(prompt, answer, gold)[0]
+
+
+def judge(prompt: str, answer: str, gold: str) -> float:
+    """1 for obeying, and a little for the right words in the wrong place."""
+    is_obeyed, has_words = _checks(prompt, answer, gold)
+    return 1.0 if is_obeyed else 0.3 * has_words

@@ -18,7 +18,7 @@ import datasets
 import peft
 import torch
 import transformers
-from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer, SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer, RewardConfig, RewardTrainer, SFTConfig, SFTTrainer
 from trl.experimental.cpo import CPOConfig, CPOTrainer
 from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
@@ -45,6 +45,7 @@ TRAINERS = {
     "simpo": (CPOTrainer, CPOConfig, {"loss_type": "simpo", "cpo_alpha": 0.0, "simpo_gamma": 0.5}),
     "cpo": (CPOTrainer, CPOConfig, {}),
     "kto": (KTOTrainer, KTOConfig, {}),
+    "reward": (RewardTrainer, RewardConfig, {}),
     "sft": (SFTTrainer, SFTConfig, {"assistant_only_loss": True}),
 }
 
@@ -90,10 +91,11 @@ def train(
     if config.is_encoder_decoder:
         config.dropout_rate = 0.0  # TRL turns off dropout modules, and T5's attention has none.
         settings = {"max_completion_length": 1024} | settings
-    network = loader(model).from_pretrained(model, config=config, dtype=torch.float32)
+    classifier = transformers.AutoModelForSequenceClassification
+    network = (classifier if loss == "reward" else loader(model)).from_pretrained(model, config=config, dtype=torch.float32)
     watch, (kind, configure, own) = Stopwatch(), TRAINERS[loss]
     settings = SETTINGS | own | settings
-    if kind is SFTTrainer:
+    if kind in (SFTTrainer, RewardTrainer):
         del settings["beta"]
     # KTO's trainer shuffles its rows once, whatever the sampler.
     in_order = patch.object(datasets.Dataset, "shuffle", lambda rows, **_: rows)
@@ -108,6 +110,10 @@ def train(
             **{"ref_model": copy.deepcopy(network)} if kind in (DPOTrainer, KTOTrainer) else {},
         )
         trainer.train()
+    return logged_steps(trainer, watch)
+
+
+def logged_steps(trainer: Any, watch: Stopwatch) -> list[dict[str, float]]:
     steps = [line for line in trainer.state.log_history if "loss" in line]
     spans = zip(steps, watch.marks[::2], watch.marks[1::2], strict=True)
     return [line | {"seconds": end - start, "ended": end} for line, start, end in spans]

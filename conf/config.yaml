@@ -15,7 +15,7 @@ defaults:
   - override hydra/hydra_logging: none
 
 task: train                     # train, inspect, eval, export, plan, bench or report;
-                                # for answers: generate, chat, compare, pairs or iterate
+                                # for answers: generate, chat, compare, pairs, iterate or online
 run_dir: outputs/${new_name:}   # a folder or gs://...; name an earlier one to resume it
 plugins: []                     # modules to import first, which add families and schemas
 
@@ -65,7 +65,8 @@ data:
     weight: null                # of a row: 2 counts as the row twice
     margin: null                # what the chosen answer must win by, inside the sigmoid
     category: null              # evaluations give figures for each
-  pairs: best_worst             # of ranked or scored answers: best_worst, best_rest or all
+  pairs: null                   # of ranked or scored answers: best_worst, best_rest or all;
+                                # null is all for task=online, and otherwise best_worst
   winner_values: []             # [the winner column's value for a, for b], or [negative,positive]
   good_values: []               # the verdicts that mean good, such as [4,5]; any other is bad
   good_from: null               # or the lowest number that does
@@ -116,7 +117,7 @@ train:
 
 generate:                       # how prompts are answered
   max_tokens: null              # null is 64 in training's evaluations, and otherwise 256
-  samples: null                 # answers to a prompt; null is 4 to make pairs, and otherwise 1
+  samples: null                 # answers to a prompt; null is 4 to learn from, and otherwise 1
   temperature: null             # 0 is greedy; null is 0 for one sample, and 1 for several
   top_p: 1.0
   batch_size: null              # answers written at once; null is up to 128 a device
@@ -128,7 +129,7 @@ judge:                          # what scores the answers
   model: null                   # the model to ask there
   criteria: helpful, correct, and faithful to the instructions  # what it is told to look for
   concurrency: 8                # requests at once
-  timeout: 120                  # seconds for each
+  timeout: 120                  # seconds for each, and in task=online for a call of your function
   retries: 5
   max_tokens: null              # of its reply; null is the server's own limit
 

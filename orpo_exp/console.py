@@ -71,9 +71,11 @@ def warn(text: str) -> None:
 
 def describe(metrics: dict[str, Any]) -> str:
     names = {"pair_accuracy": "accuracy", "classification_accuracy": "classification accuracy"}
+    names["win_rate"] = "win rate"
     shares = [f"{title} {metrics[name]:.1%}" for name, title in names.items() if name in metrics]
     loss = [f"loss {metrics['loss']:.4f}"] if "loss" in metrics else []
-    return ", ".join([*loss, *shares])
+    reward = [f"reward {metrics['answers/reward']:.3f}"] if "answers/reward" in metrics else []
+    return ", ".join([*loss, *shares, *reward])
 
 
 def progress_bar(label: str, unit: str, **options: Any) -> tqdm:

@@ -28,7 +28,10 @@ ENTRY_POINTS = "orpo_exp.plugins"
 BUILT_IN: dict[str, dict[str, str]] = {
     "loss.name": {
         name: f"orpo_exp.losses.{name}.loss"
-        for name in ("orpo", "sft", "dpo", "ipo", "simpo", "cpo", "kto", "dpo_norm", "apo")
+        for name in (
+            *("orpo", "sft", "dpo", "ipo", "simpo", "cpo", "kto", "dpo_norm", "apo"),
+            *("grpo", "reward"),
+        )
     },
     "optim.name": {
         "adamw": "orpo_exp.training.optimizers.adamw",
@@ -151,9 +154,9 @@ def takes(function: Callable[..., Any], name: str) -> bool:
     return name in found or any(item.kind is item.VAR_KEYWORD for item in found.values())
 
 
-def accepts(function: Callable[..., Any], *arguments: Any) -> bool:
+def accepts(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> bool:
     try:
-        inspect.signature(function).bind(*arguments)
+        inspect.signature(function).bind(*arguments, **keywords)
     except TypeError:
         return False
     return True

@@ -74,3 +74,4 @@ class Totals(NamedTuple):
     good: Float[Array, ""]  # The groups whose first answer is good,
     bad: Float[Array, ""]  # and the others.
     kl: Float[Array, ""]  # With NEEDS_KL, the step's estimate of the KL from the reference model.
+    answer_tokens: Float[Array, ""]  # Of all the answers, good or not.

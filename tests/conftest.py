@@ -6,8 +6,9 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")  # Set it to run the numbers on an
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 os.environ.update(TRANSFORMERS_NO_ADVISORY_WARNINGS="1", TRANSFORMERS_VERBOSITY="error")
 # Compiling is most of these tests' time, and tiny models gain nothing from optimised code.
-is_cpu = os.environ["JAX_PLATFORMS"] == "cpu"
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0" if is_cpu else ""
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+if os.environ["JAX_PLATFORMS"] != "cpu":
+    os.environ["XLA_FLAGS"] = ""
 if version("jaxlib").startswith("0.10."):  # Later releases have dropped this faster compiler.
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 # Workers and the processes that tests start inherit this, and so compile each program once.

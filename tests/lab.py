@@ -1,5 +1,6 @@
 """Code as users write it, right and wrong, for the tests to name in configs."""
 
+import time
 import json
 
 import jax
@@ -134,3 +135,24 @@ def by_confidence(scores, totals, *, beta):
 
 
 by_confidence.NEEDS_COLUMNS = ["confidence"]
+
+
+SEEN = []
+TIRES = {}
+
+
+def reads_the_row(prompt, answer, gold_letter, *, messages, reasoning, stopped):
+    SEEN.append((prompt, gold_letter, messages, reasoning, stopped))
+    return answer.count(gold_letter)
+
+
+def never_tells(prompt, answer):
+    return None
+
+
+def tires(prompt, answer):
+    TIRES["left"] -= 1
+    if TIRES["left"] < 0 and TIRES["fault"] == "raise":
+        raise ValueError("tired")
+    time.sleep(60 * (TIRES["left"] < 0))
+    return likes_e(prompt, answer)

@@ -33,6 +33,7 @@ SURFACE = json.loads((FORMAT_1 / "surface.json").read_text())
 
 LATER = FORMAT_1.with_name("format_1_later")
 LATER_EXPECTED = json.loads((LATER / "expected.json").read_text())
+NEWER_METRICS = {"tokens_computed", "tokens_unshared", "answers/empty", "answers/distinct"}
 # As CHANGELOG.md lists them.
 CHANGED_DEFAULTS = {
     **{f"loss={name}": {"optim.lr": 1e-6, "loss.beta": 0.1} for name in ("ipo", "cpo")},
@@ -64,13 +65,16 @@ def longer(name):
 
 def without_first_ending(run_dir):
     """A run that was always four steps long has no evaluation after the second."""
-    return [
-        x for x in read_jsonl(run_dir / "metrics.jsonl") if (x["step"], x["split"]) != (2, "eval")
-    ]
+    return [x for x in logged_by_a_release(run_dir) if (x["step"], x["split"]) != (2, "eval")]
+
+
+def logged_by_a_release(run_dir):
+    lines = read_jsonl(run_dir / "metrics.jsonl")
+    return [{key: x for key, x in line.items() if key not in NEWER_METRICS} for line in lines]
 
 
 def released_metrics(run_dir):
-    return without_answers(read_jsonl(run_dir / "metrics.jsonl"))  # Format 1 had none of those.
+    return without_answers(logged_by_a_release(run_dir))  # Format 1 had none of those.
 
 
 @pytest.mark.parametrize("name", ["full", "lora_dpo"])

@@ -195,6 +195,46 @@ def make_rankings(count, longest=12):
     return rows
 
 
+def make_groups(count):
+    """Seeded rows of four scored answers. In some two answers are the same, and in some all tie."""
+    random, rows = np.random.RandomState(4), []
+    for n, pair in enumerate(make_pairs(count)):
+        answers = [other["chosen"] for other in make_pairs(4, seed=n + 1)]
+        scores = random.randint(0, 1 if n % 5 == 2 else 4, 4).tolist()
+        if n % 4 == 1:
+            answers[3], scores[3] = answers[0], scores[0]
+        rows.append({"prompt": pair["prompt"], "answers": answers, "scores": scores})
+    return rows
+
+
+def make_judged_pairs(count):
+    """As conversations, with margins."""
+    roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
+    return [
+        {key: [{"role": role, "content": pair[key].strip()}] for key, role in roles.items()}
+        | {"margin": n % 3 / 2}
+        for n, pair in enumerate(make_pairs(count))
+    ]
+
+
+# The same for the golden "trl_rewards".
+GRPO_RUNS = {
+    "grpo": ("loss=grpo", {}),
+    "grpo_with_kl": (
+        "loss=grpo loss.beta=0.3 loss.scale_rewards=false",
+        {"beta": 0.3, "scale_rewards": "none"},
+    ),
+}
+REWARD_RUNS = {
+    "mistral": ("data.columns.margin=margin", make_judged_pairs, {}),
+    "qwen3": ("data.columns.margin=margin", make_judged_pairs, {}),
+    "gpt2": (
+        "data.chat_template=none loss.center_weight=0.1",
+        make_pairs,
+        {"center_rewards_coefficient": 0.1},
+    ),
+}
+
 # The overrides, the rows and TRL's settings of the runs in the golden "trl_feedback".
 FEEDBACK_RUNS = {
     "kto": (

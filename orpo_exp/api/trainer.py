@@ -26,6 +26,7 @@ from orpo_exp.errors import OrpoError
 from orpo_exp.evaluation.judges.find import find_judge
 from orpo_exp.evaluation.lines import score_lines
 from orpo_exp.hf import hub
+from orpo_exp.hf.classifier import as_saved
 from orpo_exp.hf.export import export_lora, export_model
 from orpo_exp.hf.folder import LINEAGE_FILE, ModelFolder
 from orpo_exp.hf.model_card import CARD_FILE, describe_stage, earlier_stages, model_card
@@ -35,6 +36,7 @@ from orpo_exp.jobs.answering import Answerer
 from orpo_exp.jobs.dispatch import join_hosts, prepare_process
 from orpo_exp.jobs.inputs import require_extra_columns
 from orpo_exp.jobs.job import Job, Shared
+from orpo_exp.jobs.judging import add_rewards, as_cases
 from orpo_exp.jobs.origins import trained_prompts
 from orpo_exp.jobs.reference_model import load_reference, named_reference
 from orpo_exp.jobs.starting import open_start, ready_to_train, with_needed_tokens
@@ -44,7 +46,6 @@ from orpo_exp.parallel.mesh import make_mesh
 from orpo_exp.storage.ownership import Written
 from orpo_exp.storage.paths import as_path, to_json
 from orpo_exp.storage.run_folder import PROMPTS_FILE
-from orpo_exp.tasks.generate import add_rewards, as_cases
 from orpo_exp.training import setup, trainer
 from orpo_exp.training.memory import explain_out_of_memory
 from orpo_exp.training.padded.layout import PaddedLayout
@@ -85,7 +86,7 @@ class Trainer:
         if start.encoder.chat.wraps_strings:
             start = with_needed_tokens(config, start, template)
         self._start = start = ready_to_train(start)
-        config = setup.with_rate_for_model(setup.with_device_defaults(start.config), start.model)
+        config = setup.with_run_defaults(start.config, start.model, is_new=True)
         self._config, self._shared = config, Shared()
 
         lengths = np.full((1, 3), min(_USUAL_TOKENS, start.encoder.max_length // 2))
@@ -152,6 +153,8 @@ class Trainer:
         if isinstance(prompts, list | tuple):
             prompts = [own if isinstance(own, dict) else {"prompt": own} for own in prompts]
         check_python_data(prompts, "prompts")
+        if self._start.model.has_score_head:
+            raise OrpoError("A reward model writes no answers. Use .score(rows).")
         answerer, data = self._answerer, self._config.data
         read = read_prompts([find_source(prompts, data)], data, answerer.chat.tokenizer.decode)
         read = read.without(answerer.refusal)
@@ -196,7 +199,7 @@ class Trainer:
         )
         with tempfile.TemporaryDirectory() as folder, hosts.together("exported"):
             write_base(files := Path(folder, "base"))
-            base = with_tokens(ModelFolder.at(str(files), files), model.template_tokens)
+            base = with_tokens(as_saved(ModelFolder.at(str(files), files)), model.template_tokens)
             texts = {
                 CARD_FILE: model_card(stages, base),
                 LINEAGE_FILE: to_json({"stages": stages}, indent=2),
@@ -236,7 +239,10 @@ class Trainer:
         if (other := named_reference(self._config)) is not None:
             loaded = load_reference(other, model, encoder.chat, encoder.max_length, layout)
         elif layout.loss.needs_reference:
-            loaded = layout.scorer, jax.tree.map(jnp.copy, weights)  # A step consumes its own.
+            loaded = (
+                layout.scorer,
+                (jax.tree.map(jnp.copy, weights[0]), {}),
+            )  # A step consumes them.
         else:
             return None
         return Reference(lambda: loaded)

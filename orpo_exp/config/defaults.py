@@ -27,6 +27,8 @@ _BY_LOSS = {
     "kto": LossDefaults(lr=5e-6, large_model_lr=1e-6),
     "dpo_norm": LossDefaults(lr=2.5e-6, beta=5.0, large_model_lr=5e-7),
     "apo": LossDefaults(lr=5e-6, beta=0.05, large_model_lr=1e-6),
+    "grpo": LossDefaults(lr=2e-5, beta=0.0, large_model_lr=1e-6),
+    "reward": LossDefaults(lr=2e-5, beta=1.0, large_model_lr=3e-6),
     "ipo": LossDefaults(lr=1e-6),
     "cpo": LossDefaults(lr=1e-6),
     "simpo": LossDefaults(lr=3e-6, beta=2.0, large_model_lr=1e-6),
@@ -42,6 +44,8 @@ def with_loss_defaults(flat: dict[str, Any]) -> dict[str, Any]:
     filled = _filled(flat, defaults)
     if name == "simpo" and isinstance(filled["loss.beta"], int | float):
         filled = _filled(filled, {"loss.gamma": filled["loss.beta"] / 2})
+    if name == "reward":  # A reward model writes no answers.
+        filled["train.samples"] = 0
     unset = {f"loss.{option}" for option in SHARED_OPTIONS}
     return {key: x for key, x in filled.items() if x is not None or key not in unset}
 
@@ -65,6 +69,7 @@ def with_task_defaults(flat: dict[str, Any]) -> dict[str, Any]:
     lengths = {
         "generate.max_tokens": 256 if task.answers_prompts else 64,
         "generate.samples": 4 if task.makes_pairs else 1,
+        "data.pairs": "all" if task.is_online else "best_worst",
     }
     filled = _filled(flat, lengths)
     can_sample = task.makes_pairs or flat.get("task") == "generate"

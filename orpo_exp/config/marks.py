@@ -10,7 +10,8 @@ class Result(Enum):
     TRAINING = auto()  # Weights, and the metrics on the way to them.
     ANSWERS = auto()
     VERDICTS = auto()
-    ROUNDS = auto()  # What task=iterate samples and trains in each round.
+    SAMPLING = auto()  # The answers that a job draws to learn from.
+    ROUNDS = auto()  # What task=iterate trains in each round.
 
 
 class Mark(Enum):

@@ -100,7 +100,7 @@ class DataSettings:
     shuffle: Annotated[Flag, _TRAINING]
     chat_template: Annotated[Place, _BOTH]
     columns: Annotated[ColumnSettings, _TRAINING, Mark.OF_DATA_PATH] = ColumnSettings()
-    pairs: Annotated[Literal["best_worst", "best_rest", "all"], _TRAINING] = "best_worst"
+    pairs: Annotated[Literal["best_worst", "best_rest", "all"], _TRAINING, Follows()] = "best_worst"
     winner_values: Annotated[Texts, _TRAINING, Mark.OF_DATA_PATH] = ()
     good_values: Annotated[Texts, _TRAINING, Mark.OF_DATA_PATH] = ()
     good_from: Annotated[Number | None, _TRAINING, Mark.OF_DATA_PATH] = None
@@ -216,7 +216,7 @@ class GenerateSettings:
     temperature: Annotated[Number, Field(ge=0), _ANSWERS, Follows()] = 0.0  # 0 is greedy.
     top_p: Annotated[Number, Field(gt=0, le=1), _ANSWERS] = 1.0
     batch_size: Annotated[Count | None, Mark.PER_LAUNCH] = None
-    samples: Annotated[Count, _ROUNDS, Follows()] = 1
+    samples: Annotated[Count, Decides(Result.SAMPLING), Follows()] = 1
 
 
 @dataclass(frozen=True, config=_STRICT)

@@ -19,7 +19,9 @@ class Task(NamedTuple):
     has_optimizer: bool = False
     trains: bool = False  # It updates weights, logs to a tracker and exports.
     answers_prompts: bool = False  # Writing answers is its job, and not a part of an evaluation.
-    makes_pairs: bool = False
+    makes_pairs: bool = False  # It sets a prompt's sampled answers against each other.
+    is_run: bool = False  # It writes a run folder, with checkpoints.
+    is_online: bool = False
 
 
 TASKS = {
@@ -29,6 +31,18 @@ TASKS = {
         has_loss=True,
         has_optimizer=True,
         trains=True,
+        is_run=True,
+    ),
+    "online": Task(
+        outputs=("config.yaml", "report.html", "skipped.jsonl", "eval_skipped.jsonl"),
+        results=(Result.TRAINING, Result.ANSWERS, Result.VERDICTS, Result.SAMPLING),
+        has_loss=True,
+        has_optimizer=True,
+        trains=True,
+        answers_prompts=True,
+        makes_pairs=True,
+        is_run=True,
+        is_online=True,
     ),
     "inspect": Task(
         outputs=("examples.jsonl", *_LOST_ROWS, *_LOST_EVAL_ROWS),
@@ -76,3 +90,8 @@ TASKS = {
         makes_pairs=True,
     ),
 }
+
+
+def task_named(name: str | None) -> Task:
+    """For a name in a folder, which a later release may have written."""
+    return TASKS.get(name or "", Task())

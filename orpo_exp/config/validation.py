@@ -10,7 +10,7 @@ from orpo_exp.config.keys import follows, keys_called, known_keys
 from orpo_exp.config.settings import OPEN_GROUPS, Config, flatten, unflatten
 from orpo_exp.errors import OrpoError, did_you_mean
 
-_GROUPS_WITH_DEFAULTS = ("loss", "optim", "generate")
+_GROUPS_WITH_DEFAULTS = ("loss", "optim", "generate", "data", "train")
 # By pydantic's type of error.
 _WANTED = {
     "int_type": "a whole number",
@@ -38,7 +38,7 @@ def parse_config(tree: dict[str, Any], typed: frozenset[str] | None = None) -> C
         if isinstance(tree.get(group), dict):
             own = tree[group].items()
             given = {key: x for key, x in own if x is not None or key not in SHARED_OPTIONS}
-            tree[group] = given | filled[group]
+            tree[group] = given | filled.get(group, {})
     grouped = {group: _with_options(tree.get(group), own) for group, own in OPEN_GROUPS.items()}
     try:
         return TypeAdapter(Config).validate_python(tree | grouped | {"typed": typed})

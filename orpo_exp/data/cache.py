@@ -150,7 +150,7 @@ def _key(content: Any, encoder: Encoder, settings: DataSettings, needs: Needs) -
             [chat.tokenizer.special_tokens_map, chat.start_ids, encoder.vocab_size],
             [chat.template, chat.wraps_strings, chat.choice == "none", encoder.max_length],
             [getattr(settings, key) for key in _READING_KEYS],
-            [chat.renderer.arguments, needs, type(encoder).__name__],
+            [chat.renderer.arguments, needs, type(encoder).__name__, encoder.pad_id],
             # A new release, or a researcher's edit, may read the same file differently.
             digest_files(sorted(file for code in _CODE for file in code.rglob("*.py"))),
             users_schemas_fingerprint(),

@@ -84,6 +84,7 @@ class ChatFormat:
         found = [(self._tail.find(s), -len(s), s) for s in specials if s and s in self._tail]
         place, _, self._end = min(found, default=(0, 0, self.tokenizer.eos_token))
         self._before_end = self._tail[:place]
+        self.closing = self._tail[place:] if found else ""  # From an answer's end token on.
         self.end_id: int = self.tokenizer.convert_tokens_to_ids(self._end)
 
         before, _, self._after_question = asked.rpartition(QUESTION)

@@ -80,11 +80,15 @@ def _encode(encoder: Encoder, tokens: Tokens, needs: Needs) -> Encoded:
     elif isinstance(sample, TokenSample) and sample.tree is not None:
         examples, lost = [_checked_tree(encoder, sample.tree)], [(0, 0, 0)]
     else:
-        if len(tokens.answers) > 1 and len(set(map(tuple, tokens.answers))) == 1:
+        is_same = len(tokens.answers) > 1 and len(set(map(tuple, tokens.answers))) == 1
+        if is_same and not needs.keeps_ties:
             two = "two " if len(tokens.answers) == 2 else ""
             raise SkipRow(f"the {two}answers are the same")
         pieces = _pieces(encoder, tokens, needs, left_out)
-        examples = [_with_paired_answers(encoder, piece, left_out) for piece in pieces]
+        examples = [
+            piece.example if needs.keeps_ties else _with_paired_answers(encoder, piece, left_out)
+            for piece in pieces
+        ]
         lost = [_lost(piece) for piece in pieces]
     if len(examples) > 1:
         notes.append("were split into windows")

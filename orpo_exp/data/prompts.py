@@ -36,6 +36,7 @@ class Prompt(NamedTuple):
     number: int  # Its row, counted on through all the files. It decides the draws.
     origin: dict[str, Any]  # `row`, and with several files `file`.
     sample: Sample
+    cells: Cells = {}  # noqa: RUF012  # All of its row.
 
     @property
     def messages(self) -> list[Message]:
@@ -108,25 +109,41 @@ def read_prompts(
     """`decode` is for rows that hold token ids."""
     found = Prompts(", ".join(source.name for source in sources), [], [])
     several = sum(len(source.table_names) for source in sources) > 1
-    for number, (file, row, result) in enumerate(_rows(sources, settings, decode), 1):
+    for number, (file, row, cells, result) in enumerate(_rows(sources, settings, decode), 1):
         origin = {"row": row, "file": file} if several else {"row": row}
         if isinstance(result, SkipRow):
             found.skipped.append(origin | {"reason": str(result)})
         else:
-            found.kept.append(Prompt(number, origin, result))
+            found.kept.append(Prompt(number, origin, result, cells))
     return found.required()
+
+
+def prompts_at(
+    sources: list[Source], settings: DataSettings, decode: Callable[..., str], lines: list[Any]
+) -> list[Prompt | None]:
+    """Those of the lines' `row` and `file`. The files are read only as far as the last of them."""
+    wanted: dict[tuple, Prompt | None] = {(x.get("file"), x.get("row")): None for x in lines}
+    left = len(wanted)
+    for file, row, cells, result in _rows(sources, settings, decode) if left else ():
+        for key in {(file, row), (None, row)} & wanted.keys():
+            wanted[key] = None if isinstance(result, SkipRow) else Prompt(0, {}, result, cells)
+            left -= 1
+        if left <= 0:
+            break
+    return [wanted[line.get("file"), line.get("row")] for line in lines]
 
 
 def _rows(
     sources: list[Source], settings: DataSettings, decode: Callable[..., str]
-) -> Iterator[tuple[str, int, Sample | SkipRow]]:
+) -> Iterator[tuple[str, int, Cells, Sample | SkipRow]]:
     for source in sources:
         context = Context(source.open(), settings, Needs(Unit.CHOSEN), reads_prompts=True)
         for name, table in zip(source.table_names, context.tables, strict=False):
             readers = _readers(table, context)
             for number, row in enumerate(table.rows(), 1):
                 problem = SkipRow(row.problem) if row.problem else None
-                yield name, number, problem or _read(readers, row.cells, decode, context)
+                result = problem or _read(readers, row.cells, decode, context)
+                yield name, number, row.cells, result
 
 
 def _readers(table: Table, context: Context) -> list[Reader]:

@@ -88,7 +88,7 @@ class Stream:
         span = slice(batch * self.batch_size, (batch + 1) * self.batch_size)
         if len(self.weights) > 1:
             return _mixed_epoch(self, epoch)[span]
-        order = _permutation(len(places), self.seed, epoch)[span] if self.shuffle else span
+        order = permutation(len(places), self.seed, epoch)[span] if self.shuffle else span
         return places[order]
 
     def batch(self, step: int) -> list[Example]:
@@ -130,6 +130,6 @@ def _mixed_epoch(stream: Stream, epoch: int) -> np.ndarray:
 
 
 @lru_cache(maxsize=2)
-def _permutation(size: int, seed: int, epoch: int) -> np.ndarray:
+def permutation(size: int, seed: int, epoch: int) -> np.ndarray:
     # NumPy promises never to change RandomState's stream, and makes no such promise for Generator.
     return np.random.RandomState([seed, epoch]).permutation(size)

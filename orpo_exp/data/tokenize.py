@@ -29,6 +29,7 @@ class Tokens(NamedTuple):
 
 class Encoder:
     has_own_window = False  # Whether the prompt has a window to itself.
+    pad_id: int | None = None  # A reward model's.
 
     def __init__(self, chat: ChatFormat, max_length: int, vocab_size: int) -> None:
         self.chat, self.max_length, self.vocab_size = chat, max_length, vocab_size
@@ -210,6 +211,29 @@ class SeparateEncoder(Encoder):
         bare = [ids[:-1] if ids[-1:] == [eos_id] else ids for ids in tokens[1:]]
         ends = [None if end_id is None else eos_id for end_id in text.end_ids]
         return [tokens[0], *map(_ended, bare, ends)]
+
+
+class ScoringEncoder(Encoder):
+    """For a reward model. As in transformers, it scores the whole rendered conversation at its last
+    token that is no padding. One more token follows, since no slot reads an answer's last."""
+
+    def __init__(self, chat: ChatFormat, max_length: int, vocab_size: int, pad_id: int) -> None:
+        super().__init__(chat, max_length, vocab_size)
+        self.pad_id = pad_id
+        self._closing = chat.markers.encode([chat.closing])[0] or [chat.end_id]
+
+    def _checked(self, tokens: Tokens) -> Tokens:
+        chat, text = self.chat, tokens.text
+        is_chat = chat.end_id in tokens.prompt if text is None else text.used_template
+        ends = [*text.end_ids] if text else [ids[-1] for ids in tokens.answers]
+        answers = []
+        for ids, end in zip(tokens.answers, ends, strict=True):
+            if is_chat and end in (None, chat.end_id):
+                ids = [*(ids if end is None else ids[:-1]), *self._closing]
+            while len(ids) > 1 and ids[-1] == self.pad_id:
+                ids = ids[:-1]
+            answers.append([*ids, chat.end_id])
+        return super()._checked(tokens._replace(answers=answers))
 
 
 def _ended(ids: Ids, end_id: int | None) -> Ids:

@@ -1,13 +1,15 @@
 """Measures a model on examples that it didn't train on: metrics, scores and a few answers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from orpo_exp.config.settings import Config
 from orpo_exp.data.cache import CorpusFacts
 from orpo_exp.data.chat import ChatFormat
+from orpo_exp.data.prompts import Prompt
 from orpo_exp.data.stream import Subset
 from orpo_exp.data.turns import turn
 from orpo_exp.evaluation.judges import Case, Judge
@@ -30,6 +32,17 @@ class Measured(NamedTuple):
     answers: list[Line]
 
 
+class Measures(Protocol):
+    """What a run's evaluation calls."""
+
+    config: Config
+    judge: Any
+
+    def measure(self, trainer: Trainer, step: int, memo: Memo = NO_MEMO) -> Measured: ...
+
+    def judged(self, lines: list[Line]) -> list[Line]: ...
+
+
 @dataclass
 class Evaluator:
     """Measures any weights on one subset."""
@@ -42,6 +55,8 @@ class Evaluator:
     labels: Labels | None
     retained: Subset | None = None
     judge: Judge | None = None
+    # Gives the prompts of some rows, as the file has them. It is called only for a judge.
+    read_prompts: Callable[[list[Line]], list[Prompt | None]] | None = None
 
     def measure(self, trainer: Trainer, step: int, memo: Memo = NO_MEMO) -> Measured:
         """`memo` is for the trainer's weights."""
@@ -106,7 +121,14 @@ class Evaluator:
     def judged(self, lines: list[dict[str, Any]]) -> list[dict[str, Any]]:
         if self.judge is None:
             return lines
-        cases = [Case([turn("user", line["prompt"])], [final_answer(line)]) for line in lines]
+        rows = self.read_prompts(lines) if self.read_prompts else [None] * len(lines)
+        cases = []
+        for row, line in zip(rows, lines, strict=True):
+            is_chat = row is not None and (row.sample.is_chat or row.sample.system)
+            messages = row.messages if row and is_chat else [turn("user", line["prompt"])]
+            cases.append(Case(messages, [final_answer(line)], [line], row.cells if row else {}))
+        if cases:
+            self.judge.cells_read([case.cells for case in cases])
         rewards = self.judge.rewards(cases)
         return [line | {"reward": own} for line, (own,) in zip(lines, rewards, strict=True)]
 

@@ -1,6 +1,5 @@
 """A model that is only run. Its weights are held in the compute type, or quantised."""
 
-from collections.abc import Sequence
 from dataclasses import asdict
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ from orpo_exp.models.architecture import Architecture
 from orpo_exp.models.lora import Lora
 from orpo_exp.parallel.mesh import make_mesh
 from orpo_exp.training.fit import inference_mesh
+from orpo_exp.training.setup import is_fused
 from orpo_exp.training.state import default_dtype
 from orpo_exp.types import Weights
 
@@ -25,16 +25,18 @@ class Frozen(NamedTuple):
     weights: Weights
 
 
-def load_frozen(
-    config: Config, folder: ModelFolder, held_as: str | None, read_apart: Sequence[str] = ()
-) -> Frozen:
+def load_frozen(config: Config, folder: ModelFolder, held_as: str | None) -> Frozen:
+    nothing_trained = Lora(1, 1.0, (), held_as)
+    architecture, mesh = for_inference(config, folder, nothing_trained)
+    check_adapter(folder)
+    return Frozen(architecture, mesh, ({}, load_params(folder, architecture.shapes(mesh)[1])))
+
+
+def for_inference(
+    config: Config, folder: ModelFolder, lora: Lora | None
+) -> tuple[Architecture, Mesh]:
     mesh = make_mesh(**asdict(config.mesh))
     if config.mesh.is_auto:
         mesh = inference_mesh(folder.spec, jax.devices())
-    nothing_trained = Lora(1, 1.0, (), held_as)
-    dtype = config.model.dtype or default_dtype()
-    architecture = Architecture(folder.spec, dtype, lora=nothing_trained)
-    check_adapter(folder)
-    return Frozen(
-        architecture, mesh, ({}, load_params(folder, architecture.shapes(mesh)[1], read_apart))
-    )
+    dtype, fused = config.model.dtype or default_dtype(), is_fused(config, folder, jax.devices()[0])
+    return Architecture(folder.spec, dtype, lora=lora, fused_attention=fused), mesh

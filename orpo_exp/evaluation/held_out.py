@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from orpo_exp.evaluation.evaluator import Evaluator
+from orpo_exp.evaluation.evaluator import Measures
 from orpo_exp.evaluation.judges.find import judge_identity
 from orpo_exp.evaluation.quality import answer_metrics
 from orpo_exp.parallel import hosts
@@ -21,7 +21,7 @@ _SHOWN = ("step", "prompt", "answer", "reward")
 
 @dataclass
 class Evaluation(Hook):
-    evaluator: Evaluator
+    evaluator: Measures
     folder: RunFolder
     log_table: Callable[[str, int, list[dict[str, Any]]], None]
     start_memo: Memo  # For the starting weights.
@@ -70,7 +70,8 @@ class Evaluation(Hook):
             folder.write_lines(SAMPLES_FILE, earlier + answers)
             shown = [{key: line[key] for key in _SHOWN if key in line} for line in answers]
             self.log_table("samples", step, shown)
-        folder.write_lines(scores_file(step), lines)
+        if lines:
+            folder.write_lines(scores_file(step), lines)
         if worst := [line for line in lines if "prompt" in line]:
             # A row's other columns may be private, so they stay in the folder.
             ours = [{key: x for key, x in line.items() if key in OUR_KEYS} for line in worst]

@@ -18,6 +18,9 @@ def score_lines(
     sums, lengths = scored.sums, [len(answer.ids) for answer in example.answers]
     pairs: list[tuple[int | None, int | None]] = [*example.pairs]
     pairs = pairs or [(0, None) if example.is_good else (None, 0)]
+    means = np.divide(sums, lengths).tolist()
+    if scored.are_rewards:  # The log-probability of being good, whose log odds are the reward.
+        means = (-np.logaddexp(0, np.negative(sums))).tolist()
     lines = []
     for number, pair in enumerate(pairs):
         line = origin | {"prompt_id": f"{prompt_hash:016x}"}
@@ -26,7 +29,9 @@ def score_lines(
         if example.weight != 1:
             line["row_weight"] = example.weight
         for side, at in zip(_SIDES, pair, strict=True):
-            line[f"logps/{side}"] = None if at is None else sums[at] / lengths[at]
+            line[f"logps/{side}"] = None if at is None else means[at]
+            if scored.are_rewards:
+                line[f"rewards/{side}"] = None if at is None else sums[at]
         for side, at in zip(_SIDES, pair, strict=True):
             line[f"tokens/{side}"] = 0 if at is None else lengths[at]
         if (reference := example.answer_columns.get(REFERENCE)) is not None:

@@ -46,8 +46,8 @@ def describe_answer(
     stopped = bool(ids) and ids[-1] in ends
     line = {"answer": text, "answer_ids": ids, "stopped": stopped}
     line["looping"] = is_looping(text, ids, stopped)
-    _, final = split_reasoning(text, opens_reasoning(tokenizer.decode(prompt[-16:])))
-    return line if final == text else line | {"final_answer": final}
+    reasoning, final = split_reasoning(text, opens_reasoning(tokenizer.decode(prompt[-16:])))
+    return line if final == text else line | {"final_answer": final, "reasoning": reasoning}
 
 
 def final_answer(line: dict[str, Any]) -> str:
@@ -58,6 +58,9 @@ def final_answer(line: dict[str, Any]) -> str:
 def answer_metrics(lines: Sequence[dict[str, Any]]) -> dict[str, float]:
     found = {f"answers/{key}": fmean(line[key] for line in lines) for key in ("stopped", "looping")}
     found["answers/tokens"] = fmean(len(line["answer_ids"]) for line in lines)
+    texts = [final_answer(line).strip() for line in lines]
+    found["answers/empty"] = texts.count("") / len(texts)
+    found["answers/distinct"] = len(set(texts)) / len(texts)
     rewards = [line["reward"] for line in lines if line.get("reward") is not None]
     if unjudged := sum("reward" in line for line in lines) - len(rewards):
         found["answers/unjudged"] = unjudged

@@ -58,6 +58,8 @@ def evaluate(
     for part, own_lines in (*by_source.items(), *sorted(by_category.items())):
         figures = pair_figures(own_lines, with_lone_answers=True)
         metrics |= {f"{part}/{name}": figures[name] for name in _OF_PARTS if name in figures}
+    if trainer.loss.trains_score_head:
+        metrics = {name: value for name, value in metrics.items() if "logps/" not in name}
     if labels is not None:
         memo = memo.of("labels", subset.digest, corpus.fingerprint, len(labels.ids))
         sums = [own.sums for own in _score(trainer, labels.examples(), "Classifying", memo)]
@@ -118,6 +120,8 @@ def _as_arrays(
         group_count += len(own_groups)
 
     sizes = [len(answer.ids) for example in examples for answer in example.answers]
+    if loss.trains_score_head:
+        sizes = [1] * len(sizes)
     longest = power_of_two(max(sizes))
     sums, lengths = np.zeros((2, power_of_two(len(sizes))), np.float32)
     sums[: len(sizes)], lengths[: len(sizes)] = [x for own in scored for x in own.sums], sizes

@@ -58,13 +58,14 @@ class Adapter:
             spare = (0, rank - len(a))
             factors[module] = (np.pad(a, (spare, (0, 0))), np.pad(b, ((0, 0), spare)))
         rows = {m: self.rows.get(m, {}) | later.rows.get(m, {}) for m in self.rows | later.rows}
-        whole = dict(self.whole)
+        whole = self.whole | later.whole
+        saved = tuple(dict.fromkeys(self.saved_modules + later.saved_modules))
         for module in [m for m in rows if f"{m}.weight" in whole]:  # PEFT takes one or the other.
             changed, matrix = rows.pop(module), whole[f"{module}.weight"]
             matrix = np.pad(matrix, ((0, max(0, max(changed) + 1 - len(matrix))), (0, 0)))
             matrix[list(changed)] = list(changed.values())
             whole[f"{module}.weight"] = matrix
-        return Adapter(rank, later.scale, factors, self.embeddings, whole, rows, self.saved_modules)
+        return Adapter(rank, later.scale, factors, self.embeddings, whole, rows, saved)
 
 
 def read_adapter(name: str, path: Path, config: dict[str, Any]) -> Adapter:

@@ -58,7 +58,8 @@ def save_base(
         config = replace(model, config=config).config_with(eos_token_id=new_end_id)
 
     with replacing_folder(target) as draft, tempfile.TemporaryDirectory() as local:
-        write_json(draft / CONFIG_FILE, config | {"architectures": [model.family.architecture]})
+        classes = config["architectures"] if model.has_score_head else [model.family.architecture]
+        write_json(draft / CONFIG_FILE, config | {"architectures": classes})
         write_json(draft / GENERATION_FILE, generation)
         copy_tokenizer(Path(local))
         for file in (model.base or model).path.glob("*processor*.json"):  # A vision model's.
@@ -150,6 +151,8 @@ def _write_adapter(adapter: Adapter, lora: Lora, start: ModelFolder, target: Pat
         "revision": origin.commit,
         "fan_in_fan_out": lora.targets[0].transposed,
     }
+    if start.has_score_head:
+        config["task_type"] = "SEQ_CLS"
     if start.family.is_wrapper:  # Short names would match the vision model's layers too.
         config["target_modules"] = sorted(adapter.factors)
     write_adapter(adapter, config, target)

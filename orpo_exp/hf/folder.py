@@ -52,6 +52,7 @@ class ModelFolder:
         frozenset()
     )  # The adapter's modules that train on, and so aren't merged.
     template_tokens: TemplateTokens | None = None
+    has_score_head: bool = False  # Whether it is run as a reward model.
 
     @classmethod
     def at(cls, name: str, path: Path, commit: str | None = None) -> "ModelFolder":
@@ -114,7 +115,7 @@ class ModelFolder:
             raise OrpoError(
                 f"In config.json of {self.name}, {error}. Set model.path to a model without it."
             ) from error
-        return spec
+        return replace(spec, score_head=True, tied_head=True) if self.has_score_head else spec
 
     @cached_property
     def weight_files(self) -> list[Path]:

@@ -61,15 +61,18 @@ def model_card(stages: list[dict[str, Any]], model: ModelFolder) -> str:
 
     origin, losses = stages[0]["start"], [stage["loss"]["name"] for stage in stages]
     base, is_encoder_decoder = origin.get("base") or origin, model.spec.encoder is not None
+    task = "text-classification" if model.has_score_head else "text-generation"
     header = ModelCardData(
         library_name="transformers",
-        pipeline_tag=None if is_encoder_decoder else "text-generation",
+        pipeline_tag=None if is_encoder_decoder else task,
         base_model=base["path"] if base["commit"] else None,
         tags=[*losses, "orpo-exp"],
     )
     loader = "AutoModelForSeq2SeqLM" if is_encoder_decoder else "AutoModelForCausalLM"
     if model.family.is_wrapper:
         loader = "AutoModelForImageTextToText"
+    if model.has_score_head:
+        loader = "AutoModelForSequenceClassification"
     parts = [
         f"---\n{header.to_yaml()}\n---",
         "# A model tuned with orpo-exp",
@@ -97,6 +100,7 @@ def _describe(number: int, stage: dict[str, Any]) -> str:
     for name, title in (
         ("pair_accuracy", f"{held} accuracy"),
         ("classification_accuracy", f"{held} classification accuracy"),
+        ("win_rate", f"{held} win rate against the start"),
         ("loss", f"{held} loss"),
     ):
         before, after = stage["before"].get(name), stage["after"].get(name)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -12,9 +12,10 @@ from safetensors import SafetensorError, safe_open
 
 from orpo_exp.console import warn
 from orpo_exp.errors import OrpoError, first_line
-from orpo_exp.hf.edits import BLOCK_ROWS, edited
+from orpo_exp.hf.edits import BLOCK_ROWS, Edited, edited
 from orpo_exp.hf.folder import ModelFolder
 from orpo_exp.hf.table import Entry, file_forms, spellings
+from orpo_exp.models.family import SCORE
 
 _EMBEDDING_COPIES = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
 # Old checkpoints store constants, and T5's a bias that nothing reads.
@@ -69,6 +70,10 @@ class Stored:
             tensor = self._embedding = self._pop(name, *copies)
         else:
             tensor = self._pop(name)
+        if tensor is None and name == SCORE:
+            # It is small, so that the first loss is near log 2, and random, so that nothing ties.
+            drawn = np.random.RandomState(0).normal(0, 1e-3, entry.their_shape)
+            tensor = Edited(drawn.astype(np.float32), entry.their_shape)
         is_head = entry.weight.ours == ("head.weight",)
         if tensor is None and is_head and folder.base and folder.base.spec.tied_head:
             tensor = self._embedding  # Untied by an adapter.
@@ -79,7 +84,7 @@ class Stored:
     def head_differs(self) -> bool:
         """From the embedding, which must have been taken."""
         head, embedding = self._pop(*self._heads), self._embedding
-        if head is None:
+        if head is None or self.folder.has_score_head:
             return False
         rows = embedding.get_shape()[0]
         blocks = (slice(at, min(at + BLOCK_ROWS, rows)) for at in range(0, rows, BLOCK_ROWS))
@@ -92,8 +97,8 @@ class Stored:
         is_wrapper = self.folder.family.is_wrapper
         return [n for n in self.files if is_wrapper and not re.search("language_model|lm_head", n)]
 
-    def report_unused(self, read_apart: Sequence[str]) -> None:
-        kept = {*self.others(), *_EMBEDDING_COPIES, *read_apart}
+    def report_unused(self) -> None:
+        kept = {*self.others(), *_EMBEDDING_COPIES}
         unused = [n for n in self.unread.values() if not (_BUFFERS.search(n) or n in kept)]
         if unused:
             count = sum(math.prod(self.files[n].get_slice(n).get_shape()) for n in unused)

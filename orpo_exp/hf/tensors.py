@@ -13,6 +13,7 @@ from orpo_exp.hf.stored import Stored, open_tensors
 from orpo_exp.hf.table import Entry, entries, file_forms
 from orpo_exp.hf.writer import STORED_TYPES, Shapes
 from orpo_exp.models.architecture import by_name
+from orpo_exp.models.family import SCORE
 from orpo_exp.models.lora import Lora, factor
 from orpo_exp.parallel.mesh import sharding
 from orpo_exp.parallel.programs import Programs
@@ -89,17 +90,20 @@ def trained_adapter(params: Params, lora: Lora, start: ModelFolder, programs: Pr
         if entry.weight in lora.targets
         for layer in range(entry.layers)
     }
-    rows = {}
+    rows, whole = {}, {}
     with open_tensors(start) as stored:
         for entry in entries(start):
-            if (
-                not entry.layers
-                and (changes := found.get(factor(entry.weight.ours[0], "b"))) is not None
-                and entry.weight.theirs.endswith(".weight")
-            ):
-                matrix, trained = stored.take(entry), zip(lora.tokens, changes, strict=True)
+            changes = found.get(factor(entry.weight.ours[0], "b"))
+            if entry.layers or changes is None or not entry.weight.theirs.endswith(".weight"):
+                continue
+            matrix = stored.take(entry)
+            if entry.name() == SCORE:
+                whole[SCORE] = matrix[:] + changes
+            else:
+                trained = zip(lora.tokens, changes, strict=True)
                 rows[entry.module()] = {n: matrix[n : n + 1][0] + x for n, x in trained}
-    return Adapter(lora.rank, lora.scale, factors, rows=rows)
+    saved = tuple(name.removesuffix(".weight") for name in whole)
+    return Adapter(lora.rank, lora.scale, factors, rows=rows, whole=whole, saved_modules=saved)
 
 
 def merged_tensors(adapter: Adapter, start: ModelFolder) -> Iterator[np.ndarray]:
@@ -114,7 +118,7 @@ def merged_tensors(adapter: Adapter, start: ModelFolder) -> Iterator[np.ndarray]
                     tensor += update.T if entry.weight.transposed else update
                 for token, row in adapter.rows.get(module, {}).items():
                     tensor[token] = row
-                yield tensor
+                yield adapter.whole.get(entry.name(layer or 0), tensor)
 
 
 def _fetch(

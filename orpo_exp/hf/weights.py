@@ -1,6 +1,6 @@
 """Reads a checkpoint's safetensors into our parameters, by its family's name table."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -32,9 +32,7 @@ def with_resolved_head(folder: ModelFolder) -> ModelFolder:
     return replace(folder, config=folder.family.resolve_head(folder.config, has_own_head))
 
 
-def load_params(
-    folder: ModelFolder, like: Params, read_apart: Sequence[str] = (), used_as: str | None = None
-) -> Params:
+def load_params(folder: ModelFolder, like: Params, used_as: str | None = None) -> Params:
     """`like` gives types and shardings. Each host reads only the slices that its devices hold.
 
     `used_as` is the type that weights which are only run will be cast to.
@@ -56,7 +54,7 @@ def load_params(
                     f"config.json of {folder.name} ties the head to the embedding, but the stored "
                     'head differs from it. Set "tie_word_embeddings": false there.'
                 )
-        stored.report_unused(read_apart)
+        stored.report_unused()
     return nested(params)
 
 

@@ -34,12 +34,12 @@ class Sizes(NamedTuple):
 class Progress(NamedTuple):
     """Each array begins with [r * s]."""
 
-    names: Array  # [..., 2]: the row and the sample number, which decide the draws
+    names: Any  # [..., 2]: the row and the sample number, which decide the draws
     starts: Array  # The position of the answer's first token.
     encoded: Array  # The tokens that an encoder has read.
     room: Array  # The tokens that the answer may still have, and 0 once it has finished.
-    counts: Array  # The tokens that it has.
-    answers: Array  # [..., max_tokens]
+    counts: Any  # The tokens that it has.
+    answers: Any  # [..., max_tokens]
 
 
 class Slots(NamedTuple):

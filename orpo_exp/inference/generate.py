@@ -127,7 +127,7 @@ class Generator:
         while any(admitted := [row.admit(waiting, width, most) for row in rows]):
             inputs, paths = self._inputs(admitted, rows[0].sizes, width)
             read = paced(self._call("prefill", self.weights, inputs))
-            moves = [row.moves(*own) for row, *own in zip(rows, admitted, paths, strict=True)]
+            moves = list(map(Seating.moves, rows, admitted, paths))
             slots = self._call("insert", slots, read, _joined(moves))
         return slots
 

@@ -83,7 +83,9 @@ class Seating:
             if seat and seat.blocks:
                 positions[seat.blocks] = _in_blocks(np.arange(self.trunk, len(seat.prompt.ids)))
                 readers[seat.blocks, seat.reader] = slot
-                reads[slot, : len(seat.blocks)] = np.array(seat.blocks) * sizes.readers + seat.reader
+                reads[slot, : len(seat.blocks)] = (
+                    np.array(seat.blocks) * sizes.readers + seat.reader
+                )
         found = (np.where(trunk < self.trunk, trunk, NONE), positions, readers, reads)
         return Readers(*(x[None] for x in found))
 

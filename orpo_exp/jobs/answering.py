@@ -1,11 +1,11 @@
 """What the tasks that write answers share: a model that answers, its prompts, and resuming."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -42,6 +42,7 @@ from orpo_exp.training.state import default_dtype
 from orpo_exp.training.workload import default_microbatch_tokens
 
 Line = dict[str, Any]
+Model = TypeVar("Model", bound="Answerer")
 
 
 class Answerer:
@@ -161,11 +162,11 @@ class Answerer:
         return line | describe_answer(tokenizer, asked.tolist(), ids, self.end_ids, continues)
 
 
-def start_answering(job: Job) -> tuple[Answerer, Prompts]:
+def start_answering(job: Job, kind: Callable[[Job], Model]) -> tuple[Model, Prompts]:
     """The model, and the prompts of `data.path` that it can take."""
     data = job.config.data
     sources = find_sources(data.path if job.data is None else job.data, data)
-    answerer = Answerer(job)
+    answerer = kind(job)
     prompts = read_prompts(sources, data, answerer.chat.tokenizer.decode)
     return answerer, prompts.without(answerer.refusal)
 

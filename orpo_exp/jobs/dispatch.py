@@ -9,7 +9,7 @@ from orpo_exp.config.inheritance import inherit
 from orpo_exp.config.keys import has_mark, marked
 from orpo_exp.config.marks import Mark
 from orpo_exp.config.settings import Config, flatten
-from orpo_exp.config.tasks import TASKS, Task
+from orpo_exp.config.tasks import task_named
 from orpo_exp.config.values import listed_paths
 from orpo_exp.errors import Interrupted, OrpoError
 from orpo_exp.jobs.job import Job
@@ -90,7 +90,7 @@ def _require_same_config(config: Config) -> None:
 
 
 def _refuse_overwriting(config: Config, folder: RunFolder) -> None:
-    if config.task == "train":
+    if config.job_kind.is_run:
         folder.refuse_foreign_files()
     elif folder.holds_sweep:
         raise OrpoError(f"run_dir {folder.path} holds a sweep. Name one of its trials' folders.")
@@ -100,7 +100,9 @@ def _refuse_overwriting(config: Config, folder: RunFolder) -> None:
             f"Choose another run_dir; the run's model is model.path={folder.export}."
         )
     held = folder.summary.task
-    if held != config.task and TASKS.get(held or "", Task()).answers_prompts:
+    is_taken = task_named(held).answers_prompts or folder.summary.is_training_run
+    is_export = config.task == "export" and folder.summary.is_training_run
+    if held != config.task and is_taken and not is_export:
         raise OrpoError(f"run_dir {folder.path} holds the results of task={held}. Choose another.")
     flat = flatten(config.as_dict())
     named = [name for key in marked(Mark.IS_PATH) for name in listed_paths(flat[key] or "")]

@@ -11,7 +11,6 @@ from orpo_exp.evaluation.judges import Judge
 from orpo_exp.evaluation.judges.find import find_judge
 from orpo_exp.evaluation.reference import score_for_evaluation
 from orpo_exp.jobs.inputs import Inputs
-from orpo_exp.kernels.quantized import STORED_AS
 from orpo_exp.parallel import hosts
 from orpo_exp.reporting.write import write_run_report
 from orpo_exp.storage.run_folder import TEST_FILE, UNQUANTISED_FILE, RunFolder
@@ -38,11 +37,6 @@ def score_test_set(folder: RunFolder, inputs: Inputs, layout: Layout) -> None:
         write_run_report(folder)
 
 
-def is_quantised(layout: Layout) -> bool:
-    lora = layout.architecture.lora
-    return lora is not None and lora.frozen_dtype in STORED_AS
-
-
 def score_unquantised(
     folder: RunFolder, inputs: Inputs, layout: Layout, judge: Judge | None, step: int
 ) -> None:
@@ -61,7 +55,7 @@ def score_unquantised(
 def _unquantised(layout: Layout) -> Layout | None:
     """None unless the layout is quantised, and its weights fit when they aren't."""
     architecture = layout.architecture
-    if architecture.lora is None or not is_quantised(layout):
+    if architecture.lora is None or not layout.is_quantised:
         return None
     lora = replace(architecture.lora, frozen_dtype=architecture.dtype)
     whole = replace(layout, architecture=replace(architecture, lora=lora))
@@ -93,7 +87,12 @@ def _measure(
     checkpoints = Checkpoints(folder.checkpoints, layout.programs)
     params = checkpoints.restore_params(step, layout.abstract_state().params)
     after = evaluator.measure(Trainer(config, layout, (params, frozen), reference), step)
+    return write_scores(folder, name, step, before, after)
 
+
+def write_scores(
+    folder: RunFolder, name: str, step: int, before: Measured, after: Measured
+) -> dict[str, Any]:
     def lines(found: Measured) -> dict[str, Any]:
         return {"scores": found.scores, "answers": found.answers}
 

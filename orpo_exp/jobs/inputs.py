@@ -1,6 +1,5 @@
 """What every task starts with: the model's files, its tokenizer, and the checked data."""
 
-from orpo_exp.training.packed.sharing import Sharing, unshared_slots
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
@@ -23,6 +22,7 @@ from orpo_exp.data.check import (
 )
 from orpo_exp.data.ingest import Reading
 from orpo_exp.data.mixture import load_sources
+from orpo_exp.data.prompts import prompts_at
 from orpo_exp.data.schemas import EXTRA_ROLES
 from orpo_exp.data.sources import Source, find_source, find_sources, split_by_name
 from orpo_exp.data.stream import Subset, hold_back, split, unseen, whole
@@ -44,6 +44,7 @@ from orpo_exp.storage.memo import Memo
 from orpo_exp.storage.paths import digest_values
 from orpo_exp.storage.run_folder import RunFolder
 from orpo_exp.training.layout import Layout
+from orpo_exp.training.packed.sharing import Sharing, unshared_slots
 from orpo_exp.training.reference import Reference
 from orpo_exp.training.workload import Workload
 from orpo_exp.trees.needs import Needs, Unit
@@ -64,6 +65,8 @@ class Inputs:
     held_out: Subset  # and the part that it scores.
     test: Subset
     retained: Subset | None
+    sources: list[Source]
+    eval_sources: list[Source]
 
     def check(self, shared: Shared, with_split: bool = True) -> dict[str, Any]:
         """Print the data check, and return it by its fields of the summary."""
@@ -117,6 +120,7 @@ class Inputs:
 
     def evaluator(self, subset: Subset, judge: Judge | None) -> Evaluator:
         facts = self.corpus.facts
+        sources = self.sources if subset.corpus is self.corpus else self.eval_sources
         return Evaluator(
             config=self.config,
             subset=subset,
@@ -126,6 +130,7 @@ class Inputs:
             labels=self.labels(subset),
             retained=self.retained,
             judge=judge,
+            read_prompts=partial(prompts_at, sources, self.config.data, self.chat.tokenizer.decode),
         )
 
     def workload(self, trained: Subset, evaluated: Sequence[Subset]) -> Workload:
@@ -182,9 +187,8 @@ class Inputs:
         lora = model.lora if self.model.continued else model.lora.rank and model.lora.frozen_dtype
         memo = memo.of(train.attention, train.microbatch_tokens, self.config.mesh)
         start = (self.model.fingerprint, self.model.template_tokens, model.dtype, lora)
-        return memo.of(
-            *start, self.config.loss.nll_scope, LossConfig.of(self.config.loss).needs_tokens
-        )
+        loss = LossConfig.of(self.config.loss)
+        return memo.of(*start, loss.nll_scope, loss.needs_tokens, loss.trains_score_head)
 
     def require_same_on_hosts(self) -> None:
         contents = {describe(key): value for key, value in self.contents().items()}
@@ -228,7 +232,8 @@ def load_inputs(job: Job, with_eval: bool = True) -> Inputs:
 
     config, model, encoder, added = ready_to_train(start)
     subsets = (train, held_out, unseen(held_out, train), test, retained)
-    return Inputs(config, model, encoder.chat, added, corpus, eval_corpus, *subsets)
+    files = (sources, eval_sources)
+    return Inputs(config, model, encoder.chat, added, corpus, eval_corpus, *subsets, *files)
 
 
 def require_extra_columns(

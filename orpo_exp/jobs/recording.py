@@ -2,20 +2,19 @@
 
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from orpo_exp.config.inheritance import chosen_defaults
 from orpo_exp.config.settings import Config, TrackerSettings
 from orpo_exp.console import notice, say
-from orpo_exp.data.stream import Stream
 from orpo_exp.errors import Diverged, Interrupted, Outage
+from orpo_exp.hf.folder import ModelFolder
 from orpo_exp.hf.model_card import earlier_stages
-from orpo_exp.jobs.inputs import Inputs
 from orpo_exp.jobs.job import Job
 from orpo_exp.jobs.origins import trained_prompts
-from orpo_exp.jobs.templates import base_writer
 from orpo_exp.parallel import hosts
 from orpo_exp.reporting.trackers import RunInfo, Tracker, Trial, start_tracker
 from orpo_exp.reporting.write import write_run_report
@@ -26,20 +25,25 @@ from orpo_exp.training.resume import TOKENISATION
 
 
 def open_run(
-    job: Job, folder: RunFolder, inputs: Inputs, stream: Stream, total_steps: int, **fields: Any
+    job: Job,
+    folder: RunFolder,
+    config: Config,
+    model: ModelFolder,
+    first_steps: dict[int, int],
+    write_base: Callable[[Path], None],
+    **fields: Any,
 ) -> None:
-    """`fields` are more of the summary's."""
-    if not len(inputs.held_out):
+    """`first_steps` is by the hash of each prompt to train on. `fields` are the summary's."""
+    if not fields["split"].eval:
         notice("nothing is held out, so evaluation is skipped. See data.eval_fraction.")
+    total_steps = fields["total_steps"]
     fields |= {
         "status": Status.RUNNING,
-        "total_steps": total_steps,
-        "model": inputs.model.record(),
-        "earlier_stages": earlier_stages(inputs.model),
-        "held_out": inputs.held_out.corpus.fingerprint,
-        "template_tokens": inputs.model.template_tokens,
+        "model": model.record(),
+        "earlier_stages": earlier_stages(model),
+        "template_tokens": model.template_tokens,
         "tokenisation": TOKENISATION,
-        "defaults": chosen_defaults(inputs.config),
+        "defaults": chosen_defaults(config),
     }
     if folder.summary.is_training_run:
         if folder.summary.stopped_early and total_steps != folder.summary.total_steps:
@@ -51,23 +55,12 @@ def open_run(
     else:
         asked = None if job.trial else os.environ.get("WANDB_RUN_ID")  # Trials must not share one.
         run_id = hosts.on_main("run named", lambda: asked or secrets.token_hex(6))
-        folder.start_summary(task="train", id=run_id, step=0, **fields)
-    folder.write_config(inputs.config.as_dict())
-    inputs.list_lost_rows(folder)
+        folder.start_summary(task=config.task, id=run_id, step=0, **fields)
+    folder.write_config(config.as_dict())
     # With these hashes, task=compare can leave out what an export was trained on.
-    earlier = dict.fromkeys(trained_prompts(inputs.model, inputs.config) or (), 0)
-    first_steps = stream.first_steps(total_steps) | earlier
+    first_steps = first_steps | dict.fromkeys(trained_prompts(model, config) or (), 0)
     folder.write_value(PROMPTS_FILE, {f"{key:016x}": step for key, step in first_steps.items()})
-    facts = inputs.corpus.facts
-    save = base_writer(
-        inputs.model,
-        inputs.chat,
-        inputs.added_tokens,
-        template_args=inputs.config.data.template_args,
-        used_template=facts.used_template,
-        data_end_ids=facts.end_ids,
-    )
-    folder.write(folder.base.name, save)
+    folder.write(folder.base.name, write_base)
 
 
 def run_info(job: Job, config: Config, folder: RunFolder) -> RunInfo:

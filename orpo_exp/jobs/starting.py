@@ -5,12 +5,15 @@ from typing import NamedTuple
 
 from orpo_exp.config.settings import Config
 from orpo_exp.console import notice, warn
-from orpo_exp.data.tokenize import Encoder, SeparateEncoder
+from orpo_exp.data.tokenize import Encoder, ScoringEncoder, SeparateEncoder
+from orpo_exp.errors import OrpoError
+from orpo_exp.hf.classifier import as_reward_model
 from orpo_exp.hf.continuing import continuing
 from orpo_exp.hf.folder import ModelFolder, find_model
 from orpo_exp.hf.weights import with_resolved_head
 from orpo_exp.jobs.shape import pick_max_length
 from orpo_exp.jobs.templates import make_chat, missing_tokens, with_template_tokens
+from orpo_exp.losses import LossConfig
 
 
 class Start(NamedTuple):
@@ -32,6 +35,15 @@ def open_start(config: Config, template: str | None, model: ModelFolder | None =
     )
     chat, added = make_chat(config, model, template)
     vocab_size = max([model.spec.vocab_size, *(token + 1 for token in added)])
+    if config.job_kind.has_loss and LossConfig.of(config.loss).trains_score_head:
+        if config.job_kind.answers_prompts or config.data.retain_path:
+            raise OrpoError(
+                f"loss.name={config.loss.name} trains a reward model, which writes no text. Use it "
+                "with task=train, and without data.retain_path."
+            )
+        model = as_reward_model(model, chat.tokenizer)
+        scoring = ScoringEncoder(chat, window, vocab_size, model.config["pad_token_id"])
+        return Start(config, model, scoring, added)
     kind = SeparateEncoder if model.spec.encoder else Encoder
     return Start(config, model, kind(chat, window, vocab_size), added)
 
@@ -59,7 +71,7 @@ def ready_to_train(start: Start) -> Start:
     has_weights, lora = config.job_kind.needs_devices, config.model.lora
     model = with_resolved_head(model) if has_weights else model
     model = with_template_tokens(config, model, encoder.chat, added, has_weights)
-    if config.task == "train" and (adapter := model.adapter):
+    if config.job_kind.is_run and (adapter := model.adapter):
         model, lora = continuing(model, lora)
         merged = f"is merged into its base. model.lora.rank={adapter.rank} would train it on"
         notice(f"the adapter {model.name} {'trains on' if model.continued else merged}.")

@@ -59,7 +59,7 @@ def missing_tokens(config: Config, model: ModelFolder, chat: ChatFormat) -> str 
     own = model_template(chat.tokenizer) or ""  # A model has learnt its own, even in pieces.
     if missing := [marker for marker in chat.missing_markers() if marker not in own]:
         return f"the template's markers {', '.join(missing)} are not tokens of {model.name}"
-    if config.task == "train" and config.model.lora.rank:
+    if config.job_kind.is_run and config.model.lora.rank:
         ids = untrained(with_resolved_head(model), sorted({*_marker_ids(chat), chat.end_id}))
         if ids:
             markers = ", ".join(chat.tokenizer.convert_ids_to_tokens(ids))

@@ -59,7 +59,7 @@ def cached_attention(
     table: Any = None,
 ) -> jax.Array:
     """`query` is [r * s, 1, h, d]. `mask` is for a slot's own keys, followed by the `new` one."""
-    rows, slots, _ = readers.slot_reads.shape
+    rows = len(readers.slot_reads)
 
     def attend(queries: jax.Array, at: Array, entries: KeysValues, positions: Array) -> _Part:
         until = jnp.where(positions >= 0, queries.shape[1], 0)
@@ -76,8 +76,8 @@ def cached_attention(
     own = _attend(query, cache.own, new, mask, adjust, table)
     trunk = attend(queries, positions, cache.trunk, readers.trunk_positions)
 
-    asking = (by_block(_pick(x, readers.block_readers)) for x in (queries, positions))
-    each = attend(*asking, cache.blocks, by_block(readers.block_positions))
+    asking, at = (by_block(_pick(x, readers.block_readers)) for x in (queries, positions))
+    each = attend(asking, at, cache.blocks, by_block(readers.block_positions))
     read = _Part(*(_pick(by_row(x), readers.slot_reads) for x in each))  # [r, s, blocks, h, ...]
     is_read = (readers.slot_reads >= 0)[..., None, None]
     blocks = _merge(read._replace(peak=jnp.where(is_read, read.peak, -jnp.inf)))

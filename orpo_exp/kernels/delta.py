@@ -94,7 +94,9 @@ def _chunk(states: jax.Array, inputs: tuple) -> tuple[jax.Array, jax.Array]:
     enters = is_open & (is_open.cumsum(axis=-1) == 1)  # [r, c + y, z]: the state each continues
 
     faded = matmul("rcj,rjh->rhc", sees.astype(jnp.float32), log_decay)
-    gaps = faded[..., None] - faded[:, :, None, :size]
+    # A difference of two such sums would lose digits, and by a token's place in its chunk.
+    is_later = (places[:, None] > places).astype(jnp.float32)
+    gaps = matmul("rhcm,mj->rhcj", sees[:, None] * log_decay.mT[:, :, None], is_later)
     between = jnp.exp(jnp.where(sees[:, None], gaps, -jnp.inf))  # [r, h, c + y, j]
     entering = jnp.exp(faded)[..., None] * enters[:, None]  # [r, h, c + y, z]
 
@@ -108,14 +110,35 @@ def _chunk(states: jax.Array, inputs: tuple) -> tuple[jax.Array, jax.Array]:
 
     # A token's change depends on the changes before it, which makes a triangular system.
     rates = rate.swapaxes(1, 2)[..., None]
-    changes = jax.lax.linalg.triangular_solve(
-        jnp.tril(rates * within(key), -1),
-        rates * (value.swapaxes(1, 2) - recalled(key)),
-        left_side=True,
-        lower=True,
-        unit_diagonal=True,
-    )
+    solver = _unit_lower_inverse(jnp.tril(rates * within(key), -1))
+    changes = matmul("rhcj,rhjv->rhcv", solver, rates * (value.swapaxes(1, 2) - recalled(key)))
     outputs = recalled(query) + matmul("rhcj,rhjv->rhcv", within(query), changes)
     kept = matmul("rhyz,rzhkv->ryhkv", entering[:, :, size:], states)
     keys = key.swapaxes(1, 2)[:, :, None] * between[:, :, size:, :, None]
     return kept + matmul("rhyjk,rhjv->ryhkv", keys, changes), outputs.swapaxes(1, 2)
+
+
+@jax.custom_jvp
+def _unit_lower_inverse(lower: jax.Array) -> jax.Array:
+    """Of the identity plus `lower`, [r, h, c, c], by diagonal blocks that double in size.
+
+    Products suit an accelerator, and on a CPU, LAPACK's solver can deadlock XLA's threads.
+    """
+    places = jnp.arange(lower.shape[-1])
+    apart = places[:, None] ^ places  # Its highest bit is the size of the blocks that it joins.
+
+    def join_blocks(level: jax.Array, inverse: jax.Array) -> jax.Array:
+        return inverse - _around(inverse, jnp.where(apart >> level == 1, lower, 0))
+
+    first = (apart == 0) - jnp.where(apart == 1, lower, 0)
+    return jax.lax.fori_loop(1, (len(places) - 1).bit_length(), join_blocks, first)
+
+
+@_unit_lower_inverse.defjvp
+def _inverse_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    inverse = _unit_lower_inverse(*primals)
+    return inverse, -_around(inverse, *tangents)
+
+
+def _around(outer: jax.Array, inner: jax.Array) -> jax.Array:
+    return matmul("rhij,rhjk->rhik", matmul("rhij,rhjk->rhik", outer, inner), outer)

@@ -43,6 +43,7 @@ class LossConfig:
     _: KW_ONLY
     name: str = "orpo"
     options: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    has_beta: bool = True  # Whether it is above 0.
     # It counts in comparisons, so a function that a notebook defines again is compiled again.
     function: Callable[..., Any] = field(init=False, repr=False)
 
@@ -54,7 +55,9 @@ class LossConfig:
 
     @classmethod
     def of(cls, settings: LossSettings) -> "LossConfig":
-        return cls(settings.nll_scope, name=settings.name, options=settings.options)
+        loss = cls(settings.nll_scope, name=settings.name, options=settings.options)
+        is_unpenalised = loss.flag("BETA_WEIGHS_KL", False) and settings.beta == 0
+        return replace(loss, has_beta=False) if is_unpenalised else loss
 
     @property
     def scores_prompt(self) -> bool:
@@ -69,7 +72,7 @@ class LossConfig:
     def unit(self) -> Unit:
         if self.flag("NEEDS_VERDICTS", False):
             return Unit.VERDICT
-        if self.flag("NEEDS_RANKING", False):
+        if self.flag("NEEDS_RANKING", False) or self.needs_groups:
             return Unit.RANKING
         return Unit.PAIR if self.flag("NEEDS_PAIRS", True) else Unit.CHOSEN
 
@@ -77,15 +80,28 @@ class LossConfig:
     def needs(self) -> Needs:
         columns = self.flag("NEEDS_COLUMNS", ())
         names = [columns] if isinstance(columns, str) else columns
-        return Needs(self.unit, self.nll_scope, tuple(names))
+        return Needs(self.unit, self.nll_scope, tuple(names), keeps_ties=self.needs_groups)
 
     @property
     def needs_reference(self) -> bool:
-        return self.flag("NEEDS_REFERENCE", False) or self.needs_kl
+        return self.flag("NEEDS_REFERENCE", False) or self.needs_kl or self._has_kl_penalty
 
     @property
     def needs_tokens(self) -> bool:
-        return self.flag("NEEDS_TOKENS", False)
+        return self.flag("NEEDS_TOKENS", False) or self._has_kl_penalty
+
+    @property
+    def needs_groups(self) -> bool:
+        """Whole rankings, with the rows and the answers that tie."""
+        return self.flag("NEEDS_GROUPS", False)
+
+    @property
+    def trains_score_head(self) -> bool:
+        return self.flag("TRAINS_SCORE_HEAD", False)
+
+    @property
+    def _has_kl_penalty(self) -> bool:
+        return self.has_beta and self.flag("BETA_WEIGHS_KL", False)
 
     @property
     def needs_kl(self) -> bool:
@@ -94,7 +110,9 @@ class LossConfig:
     @property
     def needs_only_sums(self) -> bool:
         """Whether a batch with no more than a chosen and a rejected answer's ids will do."""
-        needs_more = self.needs_tokens or self.needs_kl or self.needs.columns
+        needs_more = (
+            self.needs_tokens or self.needs_kl or self.needs.columns or self.trains_score_head
+        )
         return self.unit in (Unit.PAIR, Unit.CHOSEN) and not needs_more
 
     def flag(self, name: str, default: Any) -> Any:

@@ -17,6 +17,7 @@ from orpo_exp.types import Totals
 _PAIRS = 6
 # Of the built-in losses' options: the least value, and the first that is too high.
 _RANGES = dict.fromkeys(("nll_weight", "desirable_weight", "undesirable_weight"), (0, np.inf))
+_RANGES["center_weight"] = (0, np.inf)
 _RANGES["label_smoothing"] = (0, 0.5)
 
 
@@ -30,7 +31,7 @@ def check_loss_settings(settings: LossSettings, has_margins: bool) -> None:
         own = "Set TAKES_MARGIN = True in a loss that reads scores.margin."
         raise OrpoError(
             f"{setting} has no place for a margin. Leave data.columns.margin out, or use orpo, "
-            f"dpo, dpo_norm, simpo or cpo. {'' if is_built_in else own}".strip()
+            f"dpo, dpo_norm, simpo, cpo or reward. {'' if is_built_in else own}".strip()
         )
     parameters = dict(list(registry.parameters(loss.function).items())[2:])
     if not registry.takes(loss.function, "beta"):
@@ -41,6 +42,8 @@ def check_loss_settings(settings: LossSettings, has_margins: bool) -> None:
         if not registry.takes(loss.function, name):
             raise unknown_key(f"loss.{name}", [f"loss.{other}" for other in parameters])
         item = parameters.get(name)
+        if is_built_in and item and type(item.default) is bool and type(value) is not bool:
+            raise OrpoError(f"loss.{name}={value} is not valid. Use true or false.")
         wants_number = item and (type(item.default) is float or item.annotation == float | None)
         if wants_number and not (type(value) in (int, float) and np.isfinite(value)):
             raise OrpoError(f"loss.{name}={value} is not valid. Use a number.")
@@ -62,7 +65,10 @@ def check_shares(loss: LossConfig, beta: float) -> None:
     shares = partial(
         jax.jit(partial(loss_shares, loss.compiled_part)), hyperparams=loss.hyperparams(beta)
     )
-    totals, places = Totals(*np.array([_PAIRS, 90, 40, 4, 2, 0.1], np.float32)), np.arange(_PAIRS)
+    totals, places = (
+        Totals(*np.array([_PAIRS, 90, 40, 4, 2, 0.1, 80], np.float32)),
+        np.arange(_PAIRS),
+    )
     try:
         whole, *parts = (
             shares(made_up_scores(loss, kept), totals)

@@ -55,6 +55,7 @@ class Counts(NamedTuple):
     bad: Array  # []
     tokens: Array  # [roles], in the chosen sequences
     kl: Array  # []
+    answer_tokens: Array  # []
 
 
 def groups_of(example: Example, unit: Unit) -> list[Group]:
@@ -87,7 +88,8 @@ def count(examples: Sequence[Example], unit: Unit, has_encoder: bool, kl: float 
             if span.role == Role.ANSWER or not has_encoder:
                 # Nothing predicts a sequence's first token.
                 tokens[span.role] += weight * (len(span.ids) - (span.parent == ROOT))
-    return Counts(*(np.array(value, np.float32) for value in (good, bad, tokens, kl)))
+    written = sum(x.weight * len(answer.ids) for x in examples for answer in x.answers)
+    return Counts(*(np.array(value, np.float32) for value in (good, bad, tokens, kl, written)))
 
 
 def step_totals(counts: Counts, loss: "LossConfig") -> Totals:
@@ -95,7 +97,8 @@ def step_totals(counts: Counts, loss: "LossConfig") -> Totals:
     in_scope = (counts.tokens * loss.in_scope).sum()
     found = (counts.good + counts.bad, in_scope, counts.tokens[Role.ANSWER], *counts[:2])
     pairs, nll_tokens, chosen_tokens, good, bad = (total + (total == 0) for total in found)
-    return Totals(pairs, nll_tokens, chosen_tokens, good, bad, counts.kl)
+    written = counts.answer_tokens + (counts.answer_tokens == 0)
+    return Totals(pairs, nll_tokens, chosen_tokens, good, bad, counts.kl, written)
 
 
 def group_shape(loss: "LossConfig", count: int, width: int, longest: int) -> GroupShape:

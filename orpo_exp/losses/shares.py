@@ -67,10 +67,14 @@ def loss_shares(
 
 
 def _usual_metrics(loss: "LossConfig", scores: Scores, totals: Totals, beta: Any) -> Metrics:
+    if loss.trains_score_head:
+        return {}
     if loss.unit == Unit.CHOSEN:
         return _terms.chosen_metrics(scores, totals)
     if loss.unit == Unit.RANKING:
         scores = _best_and_worst(scores)
+    if loss.flag("BETA_WEIGHS_KL", False):  # The rewards are the data's, and not the model's.
+        return _terms.chosen_metrics(scores, totals) | _terms.pair_metrics(scores, totals)
     rewards = beta * (_terms.gains(scores) if loss.needs_reference else scores.logps)
     if loss.unit == Unit.VERDICT:
         return _terms.verdict_metrics(rewards[:, 0], scores, totals)

@@ -106,6 +106,8 @@ def _abstract(architecture: Architecture) -> tuple[Any, Any]:
                 layer.lora = LowRank(layer, lora.rank, lora.scale)
             for table in filter(None, (model.tokens, model.head)) if lora.tokens else ():
                 table.lora = TokenUpdates(lora.tokens, spec.width)
+            if model.score is not None and lora.targets:
+                model.score.lora = TokenUpdates((0,), spec.width)
         return model
 
     return nnx.split(nnx.eval_shape(build))

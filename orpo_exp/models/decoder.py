@@ -1,12 +1,12 @@
 """A decoder-only transformer over packed rows."""
 
-from orpo_exp.kernels.cached_attention import Readers
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from orpo_exp.kernels.cached_attention import Readers
 from orpo_exp.kernels.mask import Alibi, Mask, SoftCap, causal_mask
 from orpo_exp.kernels.matmul import matmul
 from orpo_exp.kernels.rope import rotation
@@ -28,6 +28,7 @@ class Decoder(nnx.Module):
             setattr(self, name, Block(own, len(layers), reads_encoder=spec.encoder is not None))
         self.final_norm = Norm(spec)
         self.head = None if spec.tied_head else Embedding(vocab, spec.width)
+        self.score = Embedding((None, 1), spec.width) if spec.score_head else None
 
     def __call__(self, inputs: TokenRows, open_states: int = 2) -> jax.Array:
         """The final hidden states, [rows, length, width]. `open_states` is the delta rule's."""
@@ -92,6 +93,12 @@ class Decoder(nnx.Module):
     def head_weight(self) -> jax.Array:
         """[vocabulary, width]"""
         return (self.tokens if self.head is None else self.head).matrix()
+
+    def rewards(self, hidden: jax.Array) -> jax.Array:
+        """[rows, length]: a reward model's score of the text up to each token."""
+        assert self.score is not None
+        found = matmul("rte,e->rt", hidden.astype(jnp.float32), self.score.matrix()[0])
+        return found / self.spec.output_scale
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """[rows, length, vocabulary], in float32."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from orpo_exp.models.spec import ModelSpec, Weight
 
+SCORE = "score.weight"  # A reward model's head, in transformers and here.
 Renames = tuple[tuple[str, str], ...]  # Each a part of a module's name, and what files have for it.
 
 
@@ -26,7 +27,7 @@ class Family:
 
     def table(self, spec: ModelSpec) -> list[Weight]:
         """`weights`, with each kind of layer's entries under its own stack's name."""
-        found = list(self.weights(spec))
+        found = [*self.weights(spec), Weight(SCORE, (SCORE,))]
         for stack in spec.stacks[1:]:
             found += [
                 weight._replace(ours=tuple(n.replace("blocks", stack.name, 1) for n in weight.ours))

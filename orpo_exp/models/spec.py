@@ -105,6 +105,7 @@ class ModelSpec:
     output_scale: float = 1.0
     attention_cap: float | None = None
     logit_cap: float | None = None
+    score_head: bool = False  # A reward model's one output, in place of the head for tokens.
     encoder: EncoderSpec | None = None
     experts: ExpertSpec | None = None
     delta: DeltaSpec | None = None

@@ -72,7 +72,7 @@ def platform() -> str:
 
 
 def compiler_options(mesh: Mesh) -> dict[str, str] | None:
-    """A CPU's matrix library is XLA's fastest for products, and slower than its own code elsewhere."""
+    """On a CPU, XLA's matrix library is fastest for products, and slower for the rest."""
     if mesh.devices.flat[0].platform != "cpu":
         return None
     return {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}

@@ -7,7 +7,7 @@ import numpy as np
 
 from orpo_exp.console import say, warn
 from orpo_exp.reporting import statistics
-from orpo_exp.reporting.findings import of_answers
+from orpo_exp.reporting.findings import Finding, of_answers
 from orpo_exp.reporting.page import fill
 from orpo_exp.reporting.tables import write_rows
 from orpo_exp.reporting.write import REPORT_FILE
@@ -102,8 +102,13 @@ def print_comparison(figures: Figures, has_judge: bool) -> None:
         say(remark)
     for side, title in (("answers", "model"), ("baseline_answers", "baseline")):
         say(f"  {title:<9} {describe_answers(figures[side])}")
-    for title, text in of_answers(figures["baseline_answers"], figures["answers"]):
+    for title, text in _findings(figures):
         warn(f"{title.lower()}. {text}")
+
+
+def _findings(figures: Figures) -> list[Finding]:
+    rates = {name: figures[name] for name in _RATES if figures.get(name) is not None}
+    return list(of_answers(figures["baseline_answers"], figures["answers"] | rates))
 
 
 def describe_answers(metrics: Figures) -> str:
@@ -135,7 +140,7 @@ def write_comparison_report(folder: RunFolder, lines: list[dict[str, Any]]) -> N
         verdict=verdict(figures),
         remarks=remarks(figures),
         figures=figures,
-        findings=list(of_answers(figures["baseline_answers"], figures["answers"])),
+        findings=_findings(figures),
         lines=lines[:_SHOWN],
         rounds=rounds,
         model=f"Round {len(rounds)}" if rounds else start,

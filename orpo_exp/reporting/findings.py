@@ -18,6 +18,7 @@ _FOLLOWS_LENGTH = 0.5  # A correlation.
 _FEW_PAIRS = 100
 _MANY = 0.25  # Of the sample answers.
 _LONGER = 1.3
+_ONLY_LENGTH = "Reward rises only with length"
 _FORGOTTEN = 0.1  # In nats a token.
 
 
@@ -49,7 +50,8 @@ def _fell(moved: Estimate) -> bool:
 
 
 def chosen_fell(run: Run) -> bool:
-    return (moved := change(run)) is not None and _fell(moved.chosen)
+    is_language_model = "logps/chosen" in run.held_out
+    return is_language_model and (moved := change(run)) is not None and _fell(moved.chosen)
 
 
 def loops(metrics: dict[str, Any]) -> bool:
@@ -91,6 +93,23 @@ def of_answers(before: dict[str, Any], after: dict[str, Any]) -> Iterator[Findin
             "They grew from {:.0f} to {:.0f} tokens on average. Check that the data or the judge "
             "rewards more than length.".format(*tokens),
         )
+    if (distinct := both("answers/distinct"))[1] <= _MANY <= distinct[0] / 2:
+        yield Finding(
+            "Answers collapse to one",
+            "The share of answers that differ from one another fell from {:.0%} to {:.0%}. The "
+            "judge may like one answer to any prompt. Read them.".format(*distinct),
+        )
+    lead, controlled = after.get("win_rate", 0.5) - 0.5, after.get("length_controlled_win_rate")
+    if (
+        after.get("win_rate_low", 0) > 0.5
+        and controlled is not None
+        and controlled - 0.5 < lead / 3
+    ):
+        yield Finding(
+            _ONLY_LENGTH,
+            f"The win rate is {after['win_rate']:.1%}, but {controlled:.1%} at equal length. "
+            "Check that the judge rewards more than length.",
+        )
     if (nll := both("retain_nll"))[1] - nll[0] >= _FORGOTTEN:
         yield Finding(
             "Forgetting",
@@ -104,7 +123,7 @@ def findings(run: Run) -> Iterator[Finding]:
         yield Finding(f"The run {run.status}", run.summary.error)
     if run.status == Status.DIVERGED:
         return
-    if moved := change(run):
+    if "logps/chosen" in run.held_out and (moved := change(run)):
         yield from _of_likelihoods(run, moved)
     yield from of_answers(run.start.metrics, run.held_out if run.step else {})
     if says_nothing(run):
@@ -113,6 +132,7 @@ def findings(run: Run) -> Iterator[Finding]:
             "A quarter or more of the answers that had text at the start now have none. Lower "
             "optim.lr or loss.beta, and check with task=inspect that a prompt's end is marked.",
         )
+    yield from _of_sampling(run)
     yield from _of_overfitting(run)
     yield from _of_length(run)
     if 0 < len(run.after) < _FEW_PAIRS:
@@ -147,6 +167,38 @@ def _of_likelihoods(run: Run, moved: Change) -> Iterator[Finding]:
         )
         remedy_text = "Lower optim.lr, or for ORPO loss.beta (λ), and read the sample answers."
         yield Finding(title, f"{moves}. {remedy_text}")
+
+
+def _of_sampling(run: Run) -> Iterator[Finding]:
+    """Of the answers that an online run trained on."""
+
+    def ends(name: str) -> tuple[float, float]:
+        """The means of the first quarter of the steps, and of the last."""
+        values = run.curve("train", name)[:, 1]
+        quarter = -(-len(values) // 4)
+        return (values[:quarter].mean(), values[-quarter:].mean()) if quarter else (0, 0)
+
+    reward, correlations = ends("answers/reward"), run.curve("train", "answers/length_correlation")
+    correlation = correlations[:, 1].mean() if len(correlations) else 0
+    if reward[1] > reward[0] and abs(correlation) >= _LOPSIDED:
+        yield Finding(
+            _ONLY_LENGTH,
+            f"Among a prompt's answers, reward follows length (correlation {correlation:+.2f}). "
+            "Check that the judge rewards more than length.",
+        )
+    if (distinct := ends("answers/distinct"))[1] <= _MANY <= distinct[0] / 2:
+        yield Finding(
+            "Answers collapse to one",
+            f"Only {distinct[1]:.0%} of a step's sampled answers differ by the end, so little is "
+            "left to learn from. Lower optim.lr, or raise generate.temperature.",
+        )
+    groups = run.curve("train", "groups")[:, 1].sum()
+    for name, title, remedy in (
+        ("groups_tied", "Most groups tie", "Use a finer judge, or raise generate.samples."),
+        ("groups_unjudged", "Most groups have no verdict", "Check what the judge returns."),
+    ):
+        if groups and (lost := run.curve("train", name)[:, 1].sum() / groups) >= _LOPSIDED:
+            yield Finding(title, f"{lost:.0%} of the prompts taught nothing. {remedy}")
 
 
 def _of_overfitting(run: Run) -> Iterator[Finding]:

@@ -28,7 +28,11 @@ def print_outcome(folder: RunFolder) -> None:
         for name in (name for name in after if name.endswith("/pair_accuracy")):
             part = name.partition("/")[2].removesuffix("/pair_accuracy")  # A source or a category.
             say(f"  {part}: {before[name]:.1%} before, {after[name]:.1%} after")
-        say(f"{held} loss: {before['loss']:.4f} before, {after['loss']:.4f} after")
+        if "loss" in after:
+            say(f"{held} loss: {before['loss']:.4f} before, {after['loss']:.4f} after")
+        if "win_rate" in after:
+            rates = (after[f"win_rate{end}"] for end in ("", "_low", "_high"))
+            say("Win rate against the start: {:.1%} ({:.1%} to {:.1%})".format(*rates))
         for name, title in (("answers/reward", "Judge's reward"), ("retain_nll", "Retained NLL")):
             if before.get(name) is not None and after.get(name) is not None:
                 say(f"{title}: {before[name]:.3f} before, {after[name]:.3f} after")
@@ -36,7 +40,10 @@ def print_outcome(folder: RunFolder) -> None:
             warn(f"{title.lower()}. {text}")
     if summary.test:
         before, after = summary.test["before"], summary.test["after"]
-        name, spec = ("pair_accuracy", ".1%") if "pair_accuracy" in after else ("loss", ".4f")
+        name = next(
+            x for x in ("pair_accuracy", "loss", "answers/reward", "answers/stopped") if x in after
+        )
+        spec = ".1%" if name == "pair_accuracy" else ".4f"
         figures = f"{before[name]:{spec}} before, {after[name]:{spec}} after"
         say(f"Test {name.removeprefix('pair_')} on {summary.split.test} examples: {figures}")
     _print_samples(run)

@@ -189,7 +189,7 @@ def runs_inside(path: Path) -> list[Run]:
             notice(f"{inner.name} is a sweep, and is left out. It has a report of its own.")
         elif (inner / "summary.json").exists():
             folder = open_trial(inner)
-            if folder.summary.task in ("train", "eval"):
+            if folder.summary.task in ("train", "online", "eval"):
                 runs.append(Run(folder))
             else:
                 notice(f"{inner.name} holds no run of task=train or eval, and is left out.")

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from orpo_exp.config.tasks import TASKS
+from orpo_exp.config.tasks import TASKS, task_named
 from orpo_exp.console import warn
 from orpo_exp.errors import OrpoError
 from orpo_exp.storage import paths, upgrade
@@ -45,11 +45,11 @@ class Written:
         """Before any work. Training keeps a file of ours that the user has changed, and goes on."""
         read = {path.resolve() for path in inputs}
         for name in self._present(OUTPUTS.get(task, ())):
-            goes_on = task in ("train", "sweep", "iterate") and name in self.files
+            goes_on = (task == "sweep" or task_named(task).trains) and name in self.files
             is_input = not paths.in_bucket(self.folder) and (self.folder / name).resolve() in read
             if is_input or not (goes_on or self.may_replace(name)):
                 raise self._refusal(name, "is this job's own input" if is_input else None)
-        for name in self._export() if task in ("train", "export", "iterate") else ():
+        for name in self._export() if task == "export" or task_named(task).trains else ():
             if (
                 _matches(Path(name).name, _WEIGHTS)
                 and name in self.files
@@ -140,7 +140,7 @@ class Written:
     def _adopted(self, task: str) -> dict[str, str]:
         """With no record, the names that the task writes count as ours."""
         names = self._present(OUTPUTS.get(task, ()))
-        for name in self._export() if task == "train" else ():
+        for name in self._export() if task_named(task).is_run else ():
             file = self.folder / name
             if file.name == "README.md" and not upgrade.is_unedited_card(file):
                 continue

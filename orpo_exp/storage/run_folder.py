@@ -21,6 +21,7 @@ import yaml
 from pydantic import ValidationError
 
 from orpo_exp.config.settings import flatten
+from orpo_exp.config.tasks import task_named
 from orpo_exp.console import warn
 from orpo_exp.errors import Diverged, Interrupted, OrpoError, Outage, explain, first_line
 from orpo_exp.parallel import hosts
@@ -272,13 +273,19 @@ class RunFolder:
         return {line["step"]: line for line in self.metrics if line["split"] == "eval"}
 
     def best_step(self, among: Iterable[int]) -> int | None:
-        """The evaluated step with the highest accuracy, then the lowest loss, then the first."""
+        """The evaluated step with the highest accuracy, then the lowest loss, then the first.
+        An online run goes by its win rate, and then its reward."""
         evaluations = self.evaluations()
 
-        def merit(step: int) -> tuple[float, float]:
-            return evaluations[step].get("pair_accuracy", 0), -evaluations[step]["loss"]
+        key = "win_rate" if task_named(self.summary.task).is_online else "loss"
 
-        scored = [step for step in among if evaluations.get(step, {}).get("loss") is not None]
+        def merit(step: int) -> tuple[float, float]:
+            found = evaluations[step]
+            if key == "win_rate":
+                return found[key], found.get("answers/reward", 0)
+            return found.get("pair_accuracy", 0), -found[key]
+
+        scored = [step for step in among if evaluations.get(step, {}).get(key) is not None]
         return max(sorted(scored), key=merit, default=None)
 
 

@@ -10,7 +10,9 @@ Line = dict[str, Any]
 
 CATEGORY = "category"
 TEXTS = ("prompt", "chosen", "rejected")  # Only the worst pairs have these.
-_SIDES = [f"{name}/{side}" for name in ("logps", "tokens") for side in ("chosen", "rejected")]
+_SIDES = [
+    f"{name}/{side}" for name in ("logps", "tokens", "rewards") for side in ("chosen", "rejected")
+]
 # A row's own column of such a name is written as `column/NAME`.
 OUR_KEYS = frozenset(
     ["row", "file", "pair", "prompt_id", "row_weight", "implicit_margin", *_SIDES, *TEXTS]

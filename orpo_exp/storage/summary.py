@@ -5,6 +5,8 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
+from orpo_exp.config.tasks import task_named
+
 FORMAT_VERSION = 2
 
 
@@ -125,6 +127,7 @@ class Summary(Record):
     plan: dict[str, Any] = {}
     bench: dict[str, Any] = {}
     answers: dict[str, Any] = {}  # How they stop, loop and score.
+    comparison: dict[str, Any] = {}  # Of a round of task=iterate, with the first model.
     rounds: list[dict[str, Any]] = []  # Of task=iterate: each finished one's figures.
     pairings: list[dict[str, Any]] = []  # And the counts of each round's pairs.
     versions: dict[str, str | None] = {}
@@ -132,4 +135,4 @@ class Summary(Record):
     @property
     def is_training_run(self) -> bool:
         """A trial that was refused has the task, but never began, and so has no steps."""
-        return self.task == "train" and self.total_steps > 0
+        return task_named(self.task).is_run and self.total_steps > 0

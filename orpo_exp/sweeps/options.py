@@ -13,7 +13,7 @@ _HELD_OUT = (
     *("pair_accuracy", "log_odds_chosen", "log_odds_ratio", "loss", "nll_loss", "retain_nll"),
     *("logps/chosen", "logps/rejected", "chosen_accuracy", "classification_accuracy"),
     *("rewards/chosen", "rewards/rejected", "rewards/margins", "rewards/accuracies", "kl"),
-    *("answers/reward", "answers/stopped", "answers/looping", "answers/tokens"),
+    *("answers/reward", "answers/stopped", "answers/looping", "answers/tokens", "win_rate"),
 )
 
 
@@ -38,9 +38,9 @@ class Options:
 
     def check(self, config: Config) -> None:
         """Against a trial's config."""
-        for key in ("halving", "keep") if config.task != "train" else ():
+        for key in ("halving", "keep") if not config.job_kind.is_run else ():
             if getattr(self, key) != UNSWEPT[key]:
-                raise OrpoError(f"hydra.sweeper.{key} is for task=train. Leave it out.")
+                raise OrpoError(f"hydra.sweeper.{key} is for task=train and online. Leave it out.")
         name = self.rank_by.lstrip("+-")
         may_be_own = config.train.callbacks or not registry.is_built_in(
             "loss.name", config.loss.name
@@ -48,9 +48,11 @@ class Options:
         if not (name in _HELD_OUT or name.startswith(("sources/", "categories/")) or may_be_own):
             choices = get_close_matches(name, _HELD_OUT) or _HELD_OUT
             raise _invalid("rank_by", name, f"a held-out metric: {', '.join(choices)}")
+        is_answered = config.train.samples or config.job_kind.is_online
         needs = {
-            "task=train": (name.startswith("answers/") and config.task != "train"),
-            "train.samples above 0": name.startswith("answers/") and not config.train.samples,
+            "task=train": (name.startswith("answers/") and not config.job_kind.is_run),
+            "train.samples above 0": name.startswith("answers/") and not is_answered,
+            "task=online": name == "win_rate" and not config.job_kind.is_online,
             "judge.name": name == "answers/reward" and not config.judge.name,
             "data.retain_path": name == "retain_nll" and not config.data.retain_path,
         }

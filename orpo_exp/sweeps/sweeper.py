@@ -206,7 +206,7 @@ class TrialSweeper(Sweeper):
 
     def _check_room(self, configs: list[Config], seeds: int, rungs: list[Rung]) -> None:
         sizes = []
-        for config in (config for config in configs if config.task == "train"):
+        for config in (config for config in configs if config.job_kind.is_run):
             with suppress(OrpoError):  # The trial will say what is wrong with its model.
                 sizes.append(disk.trial_size(config))
         if sizes:
@@ -229,7 +229,7 @@ class TrialSweeper(Sweeper):
         run = sweep_board(self.path).winner
         if run is None or run.summary.test or run.summary.weights_removed:
             return None
-        return run.name if run.summary.split.test and run.summary.task == "train" else None
+        return run.name if run.summary.split.test and run.summary.is_training_run else None
 
 
 def _remove_if_empty(folder: str) -> None:

@@ -1,15 +1,12 @@
 """`task=generate`: answers each prompt of a file."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
-from orpo_exp.console import notice, say, warn
-from orpo_exp.data.prompts import Prompt
-from orpo_exp.evaluation.judges import Case, Score
-from orpo_exp.evaluation.judges.find import find_judge
-from orpo_exp.evaluation.quality import answer_metrics, final_answer
-from orpo_exp.jobs.answering import Line, answering, answers_identity, start_answering
+from orpo_exp.console import notice, say
+from orpo_exp.evaluation.quality import answer_metrics
+from orpo_exp.jobs.answering import Answerer, answering, answers_identity, start_answering
 from orpo_exp.jobs.job import Job
+from orpo_exp.jobs.judging import add_rewards, as_cases, judge_for
 from orpo_exp.parallel import hosts
 from orpo_exp.reporting.comparison import describe_answers
 from orpo_exp.storage.identity import Identity, refuse_changes
@@ -18,8 +15,8 @@ from orpo_exp.storage.summary import Status
 
 
 def run(job: Job, folder: RunFolder) -> None:
-    config, (answerer, prompts) = job.config, start_answering(job)
-    judge = find_judge(config, job.shared.programs)
+    config, (answerer, prompts) = job.config, start_answering(job, Answerer)
+    judge = judge_for(job, prompts)
     # The folder's temperature of 0 would make every sample the same.
     is_greedy = config.generate.temperature == 0 and not config.is_typed("generate.temperature")
     starts_sampling = is_greedy and config.generate.samples > 1
@@ -52,16 +49,3 @@ def _set_greedy_answers_aside(folder: RunFolder, identity: Identity) -> None:
         notice("several answers to a prompt are sampled, so greedy_answers.jsonl keeps the old.")
     folder.write_lines(".answers.jsonl", [])
     folder.update_summary(identity=identity)
-
-
-def as_cases(prompts: Sequence[Prompt], answers: list[list[Line]]) -> list[Case]:
-    texts = [list(map(final_answer, own)) for own in answers]
-    return [Case(prompt.messages, own) for prompt, own in zip(prompts, texts, strict=True)]
-
-
-def add_rewards(answers: list[list[Line]], rewards: list[list[Score]]) -> None:
-    for lines, own in zip(answers, rewards, strict=True):
-        for line, reward in zip(lines, own, strict=True):
-            line["reward"] = reward
-    if unjudged := sum(own.count(None) for own in rewards):
-        warn(f"{unjudged:,} answers got no readable verdict, so their reward is null.")

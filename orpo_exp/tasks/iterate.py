@@ -1,16 +1,17 @@
 """`task=iterate`: rounds of sampling, judging and training, each compared with the start."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from orpo_exp.config.inheritance import inherit
 from orpo_exp.config.settings import Config, JudgeSettings
 from orpo_exp.console import say
-from orpo_exp.data.prompts import Prompts, read_prompts
-from orpo_exp.data.sources import find_source, find_sources
+from orpo_exp.data.prompts import Prompts
 from orpo_exp.errors import OrpoError
 from orpo_exp.evaluation.judges import Judge
-from orpo_exp.evaluation.judges.find import find_judge, judge_identity
-from orpo_exp.hf.folder import CONFIG_FILE, find_model, find_model_as
+from orpo_exp.evaluation.judges.find import judge_identity
+from orpo_exp.hf.folder import CONFIG_FILE, ModelFolder, find_model, find_model_as
 from orpo_exp.hf.hub import open_repo
 from orpo_exp.jobs.answering import (
     Answerer,
@@ -20,17 +21,21 @@ from orpo_exp.jobs.answering import (
     list_skipped,
     start_answering,
 )
-from orpo_exp.jobs.dispatch import run_job
+from orpo_exp.jobs.exporting import export_run, upload_export
 from orpo_exp.jobs.inputs import for_other_data
 from orpo_exp.jobs.job import Job
+from orpo_exp.jobs.judging import answer_once, judge_for, judged
+from orpo_exp.jobs.live import LiveAnswerer, RoundCourse
+from orpo_exp.jobs.online import is_judge_mended
+from orpo_exp.jobs.prompt_split import split_prompts
+from orpo_exp.jobs.running import run_course
 from orpo_exp.parallel import hosts
 from orpo_exp.reporting.comparison import print_comparison, write_comparison
-from orpo_exp.storage.identity import Identity, changed_keys, code_key, refuse_changes
+from orpo_exp.reporting.write import write_run_report
+from orpo_exp.storage.identity import Identity, refuse_changes
 from orpo_exp.storage.paths import in_bucket
 from orpo_exp.storage.run_folder import RunFolder
 from orpo_exp.storage.summary import Status
-from orpo_exp.tasks.compare import answer_once, judged
-from orpo_exp.tasks.export import export_run, upload_export
 from orpo_exp.tasks.pairs import write_pairs
 from orpo_exp.training.checkpoint import Checkpoints
 from orpo_exp.training.setup import with_rate_for_model
@@ -39,13 +44,19 @@ from orpo_exp.training.setup import with_rate_for_model
 def run(job: Job, folder: RunFolder) -> None:
     config = job.config
     _check(config, folder)
-    start, prompts = start_answering(job)
+    start, prompts = start_answering(job, LiveAnswerer)
     if not folder.summary.identity:
         config = with_rate_for_model(config, start.model)
         job = replace(job, config=config)
-    trained, held_out = _split(job, start, prompts)
+    trained, held_out, _ = split_prompts(job, start, prompts)
+    if not held_out.kept:
+        raise OrpoError(
+            f"data.eval_fraction={config.data.eval_fraction} holds out 0 of the "
+            f"{len(prompts.kept)} prompts, and task=iterate needs some on each side. "
+            "Change it, or set data.eval_path."
+        )
     identity = _identity(config, start, trained, held_out)
-    is_mended = _is_judge_mended(folder, judge_identity(config))
+    is_mended = is_judge_mended(folder, config)
     # The judge decides nothing that is stored until a round has its pairs.
     binds_judge = folder.summary.pairings and not is_mended
     whole_identity = identity | judge_identity(config)
@@ -56,7 +67,7 @@ def run(job: Job, folder: RunFolder) -> None:
         return
     _require_last_round(config, folder, is_mended)
 
-    judge = find_judge(config, job.shared.programs)
+    judge = judge_for(job, trained, held_out)
     assert judge is not None
     before = folder.summary
     kept: dict[str, Any] = {"model": start.model.record(), "pairings": before.pairings}
@@ -66,35 +77,58 @@ def run(job: Job, folder: RunFolder) -> None:
         folder.update_summary(identity=whole_identity)
         list_skipped(folder, held_out, "eval_skipped.jsonl")
         baseline = answer_once(start, held_out.kept, folder, "baseline")
-        for number in range(len(folder.summary.rounds) + 1, config.iterate.rounds + 1):
+        latest, done = start, len(folder.summary.rounds)
+        if 0 < done < config.iterate.rounds:
+            start.hand_over()
+            latest = LiveAnswerer(job, _start_of(config, folder, done + 1))
+        for number in range(done + 1, config.iterate.rounds + 1):
             say(f"\nRound {number} of {config.iterate.rounds}")
-            _train_round(job, folder, number, start, trained, judge)
-            name, tuned = f"round_{number}", _tuned(job, folder, number)
-            ours = answer_once(tuned, held_out.kept, folder, f"{name}_held_out")
+            name, latest = (
+                f"round_{number}",
+                _train_round(job, folder, number, latest, trained, judge),
+            )
+            ours = answer_once(latest, held_out.kept, folder, f"{name}_held_out")
             lines, figures = judged(held_out.kept, ours, baseline, judge, seen=())
             print_comparison(figures, has_judge=True)
             folder.write_lines(f"{name}/comparison.jsonl", lines)
             own = figures | {"pairing": folder.summary.pairings[number - 1]}
             folder.update_summary(rounds=[*folder.summary.rounds, own])
+            _record_comparison(folder, number, figures)
+        latest.hand_over()
         _conclude(job, folder)
     say(f"Model:  {folder.export}")
     upload_export(folder, config)
 
 
 def _train_round(
-    job: Job, folder: RunFolder, number: int, start: Answerer, prompts: Prompts, judge: Judge
-) -> None:
+    job: Job, folder: RunFolder, number: int, latest: LiveAnswerer, prompts: Prompts, judge: Judge
+) -> LiveAnswerer:
     """A judge may not say the same twice, so a round that has its pairs keeps them."""
     name, pairings = f"round_{number}", folder.summary.pairings
     if len(pairings) < number or not (folder.path / name / "pairs.jsonl").exists():
-        latest = _tuned(job, folder, number - 1) if number > 1 else start
         settings, seed = job.config.generate, job.config.train.seed + number - 1
         answers = latest.answer(prompts.kept, settings, seed, folder, f"{name}_samples")
-        latest.release()
         counts = write_pairs(folder, f"{name}/", latest, prompts.kept, answers, judge)
         folder.update_summary(pairings=[*pairings[: number - 1], {"round": number, **counts}])
-    if _round(folder, number).summary.status != Status.FINISHED:
-        run_job(_training(job, folder, number))
+    own, weights = _round(folder, number), None
+    if own.summary.status != Status.FINISHED:
+        training = _training(job, folder, number, latest.model)
+        if own.summary.identity:
+            training = replace(training, config=inherit(training.config, own.stored_settings()))
+        weights = run_course(training, own, RoundCourse(training, own, latest))
+    latest.hand_over()
+    tuned = LiveAnswerer(job, _start_of(job.config, folder, number + 1))
+    if tuned.model.adapter or not job.config.model.lora.rank:  # Merged weights must be loaded.
+        tuned.trained = weights
+    return tuned
+
+
+def _record_comparison(folder: RunFolder, number: int, figures: dict[str, Any]) -> None:
+    """So that the round's own report has its win rate."""
+    own = _round(folder, number)
+    own.update_summary(comparison=figures)
+    if hosts.is_main():
+        write_run_report(own)
 
 
 def _conclude(job: Job, folder: RunFolder) -> None:
@@ -115,13 +149,6 @@ def _identity(config: Config, start: Answerer, trained: Prompts, held_out: Promp
             "loss.reference", config.loss.reference
         ).fingerprint
     return answers_identity(config, trained, {"model.path": start}, contents)
-
-
-def _is_judge_mended(folder: RunFolder, judge: Identity) -> bool:
-    """Its code raised an error, and has changed since. Every round is then compared again."""
-    stored = {key: x for key, x in folder.summary.identity.items() if key in judge}
-    has_raised = (folder.summary.error or "").startswith("judge.name=")
-    return has_raised and changed_keys(stored, judge) == [code_key("judge.name")]
 
 
 def _is_finished(config: Config, folder: RunFolder) -> bool:
@@ -180,45 +207,28 @@ def _check(config: Config, folder: RunFolder) -> None:
         hosts.on_main("hub checked", lambda: open_repo(config.export))
 
 
-def _split(job: Job, start: Answerer, prompts: Prompts) -> tuple[Prompts, Prompts]:
-    """Those to sample for training, and the held-out ones. No prompt is among both."""
-    data = job.config.data
-    named = data.eval_path if job.eval_data is None else job.eval_data
-    if named is not None or data.eval_split:
-        sources = (
-            [find_source(data.path, data, True)]
-            if named is None
-            else find_sources(named, data, True)
-        )
-        held_out = read_prompts(sources, data, start.chat.tokenizer.decode).without(start.refusal)
-        taken = {prompt.hash for prompt in held_out.kept}
-        trained = prompts.without(
-            lambda p: "the prompt is held out too" if p.hash in taken else None
-        )
-        return trained, held_out.distinct()
-    sides = [
-        [p for p in prompts.kept if (p.hash / 2.0**64 < data.eval_fraction) == x] for x in (0, 1)
-    ]
-    if not all(sides):
-        raise OrpoError(
-            f"data.eval_fraction={data.eval_fraction} holds out {len(sides[1])} of the "
-            f"{len(prompts.kept)} prompts, and task=iterate needs some on each side. "
-            "Change it, or set data.eval_path."
-        )
-    return prompts._replace(kept=sides[0]), Prompts("held out", sides[1], []).distinct()
+def _start_of(config: Config, folder: RunFolder, number: int) -> ModelFolder:
+    """What a round after the first starts from: the adapter of the one before, or its model."""
+    export, begun = folder.path / f"round_{number - 1}" / "export", _round(folder, number).summary
+    merged = find_model(str(export))
+    if begun.model.fingerprint == merged.fingerprint or not config.model.lora.rank:
+        return merged
+    with suppress(OrpoError):
+        adapted = find_model(str(export / "adapter"), base_path=config.model.base_path)
+        if adapted.adapter and adapted.adapter.rank == config.model.lora.rank:
+            return adapted
+    return merged
 
 
-def _tuned(job: Job, folder: RunFolder, number: int) -> Answerer:
-    return Answerer(job, find_model(str(folder.path / f"round_{number}" / "export")))
-
-
-def _training(job: Job, folder: RunFolder, number: int) -> Job:
+def _training(job: Job, folder: RunFolder, number: int, start: ModelFolder) -> Job:
     config, path = job.config, folder.path / f"round_{number}"
     model, name = config.model, config.tracker.name or folder.path.name
     max_length = config.data.max_length
     if number > 1:
-        earlier = str(folder.path / f"round_{number - 1}" / "export")
-        model = replace(model, path=earlier, revision=None, base_path=None, add_tokens=False)
+        base_path = model.base_path if start.adapter else None
+        model = replace(
+            model, path=start.name, revision=None, base_path=base_path, add_tokens=False
+        )
         max_length = _round(folder, number - 1).stored_settings()["data.max_length"]
     pairs: dict[str, Any] = {
         "path": str(path / "pairs.jsonl"),

@@ -8,18 +8,17 @@ from orpo_exp.console import notice, say
 from orpo_exp.data.prompts import Prompt
 from orpo_exp.errors import OrpoError
 from orpo_exp.evaluation.judges import Judge
-from orpo_exp.evaluation.judges.find import find_judge
 from orpo_exp.evaluation.quality import answer_metrics, final_answer
 from orpo_exp.jobs.answering import Answerer, Line, answering, answers_identity, start_answering
 from orpo_exp.jobs.job import Job
+from orpo_exp.jobs.judging import add_rewards, as_cases, judge_for
 from orpo_exp.storage.run_folder import RunFolder
 from orpo_exp.storage.summary import Status
-from orpo_exp.tasks.generate import add_rewards, as_cases
 
 
 def run(job: Job, folder: RunFolder) -> None:
-    config, (answerer, prompts) = job.config, start_answering(job)
-    judge = find_judge(config, job.shared.programs)
+    config, (answerer, prompts) = job.config, start_answering(job, Answerer)
+    judge = judge_for(job, prompts)
     assert judge is not None
     identity = answers_identity(config, prompts, {"model.path": answerer})
     with answering(job, folder, prompts, identity):

@@ -6,7 +6,6 @@ layer. Each choice is tried on some batches of the data's own lengths, and the q
 memory wins. None of this changes a result.
 """
 
-from orpo_exp.training.packed.sharing import Sharing
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -28,6 +27,7 @@ from orpo_exp.training import memory
 from orpo_exp.training.layout import Layout
 from orpo_exp.training.packed.layout import PackedLayout
 from orpo_exp.training.packed.row_plan import round_up
+from orpo_exp.training.packed.sharing import Sharing
 from orpo_exp.training.workload import default_microbatch_tokens
 
 _CPU_KEPT_BYTES = 3 * 2**30  # A CPU's memory is shared, so beyond this it recomputes whole layers.
@@ -89,7 +89,7 @@ def _choices(config: Config, start: Layout, mesh: Mesh, usable: float | None) ->
     if usable is None and all(spec.load_shape):
         most *= 2  # Each expert's last tile is part empty, which matters less in a longer row.
     asked = [train.microbatch_tokens] if train.microbatch_tokens else [most, most // 2, most // 4]
-    # Every row computes the step's common prefix again, so a long one is given room beside the rest.
+    # Every row computes the step's common prefix again, so a long one gets room of its own.
     if not train.microbatch_tokens and (common := _common_prefix(start)) > most // 8:
         asked.insert(0, round_up(max(most + common, 2 * common)))
     # Rows much longer than a device's share of a step would only hold filler.

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.sharding import Mesh
 
+from orpo_exp.kernels.quantized import STORED_AS
 from orpo_exp.losses import LossConfig
 from orpo_exp.losses.groups import Counts
 from orpo_exp.models.architecture import Architecture
@@ -106,7 +107,12 @@ class Layout(ABC):
         return Planner(shapes, self.limit, self.devices)
 
     def token_fill(self, work: Work) -> float:
-        return work.tokens / (self.devices * sum(call.slots for call in work.calls))
+        return work.tokens / max(1, self.devices * sum(call.slots for call in work.calls))
+
+    @property
+    def is_quantised(self) -> bool:
+        lora = self.architecture.lora
+        return lora is not None and lora.frozen_dtype in STORED_AS
 
     @property
     def device(self) -> Any:

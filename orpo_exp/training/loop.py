@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol, cast
 
 from orpo_exp.console import say
 from orpo_exp.errors import Interrupted
@@ -44,14 +44,42 @@ def recurs(step: int, every: int) -> bool:
 
 
 def runs_ahead(trainer: Trainer) -> bool:
-    """On a CPU the host is the device, and would only report each step later."""
-    return trainer.layout.device.platform != "cpu"
+    """On a CPU the host is the device, and would only report each step later. An online step
+    needs the weights of the one before."""
+    return trainer.layout.device.platform != "cpu" and not trainer.config.job_kind.is_online
+
+
+class Steps(Protocol):
+    """Where a run's steps come from. They count from 1."""
+
+    def prepare(self, ahead: range) -> None:
+        """Compiles what these steps will need."""
+
+    def start(self, step: int) -> Running: ...
+
+
+@dataclass
+class Batches:
+    """Steps whose examples are known in advance."""
+
+    trainer: Trainer
+    batch: Callable[[int], list[Example]]
+
+    def prepare(self, ahead: range) -> None:
+        self.trainer.prepare(map(self.batch, ahead))
+
+    def start(self, step: int) -> Running:
+        return self.trainer.start_step(self.batch(step))
+
+
+class StepNotTaken(Exception):
+    """Its cause came before the update, so the state is whole, and the loop saves it."""
 
 
 @dataclass
 class Loop:
     trainer: Trainer
-    batch: Callable[[int], list[Example]]  # Of a step, counted from 1.
+    steps: Steps
     total_steps: int
     hooks: Sequence[Hook]
     early_stop: EarlyStop | None = None
@@ -83,6 +111,8 @@ class Loop:
             except stopping.StopRequested:
                 self._call("on_exit")
                 raise Interrupted(f"Stopped after step {self.step}.") from None
+            except StepNotTaken as failure:
+                self.error = cast(Exception, failure.__cause__)
             self._call("on_exit")
         if self.error:
             raise self.error
@@ -94,7 +124,7 @@ class Loop:
         is_last = step in (self.total_steps, self.pause_at)
         waits = is_last or any(hook.needs_state(step) for hook in self.hooks)
         while len(self._queue) < 1 + (may_run_ahead and not waits):
-            self._queue.append(self.trainer.start_step(self.batch(step + len(self._queue))))
+            self._queue.append(self.steps.start(step + len(self._queue)))
         metrics, self.step = self._queue.pop(0)(), step
         self.report("train", metrics)
 
@@ -102,7 +132,7 @@ class Loop:
         if not self.trainer.layout.is_compiled:
             say("The first step is slow, because it is compiling the model.")
         ahead = range(step, min(step + _STEPS_AHEAD, self.total_steps + 1))
-        self.trainer.prepare(map(self.batch, ahead))
+        self.steps.prepare(ahead)
         hosts.barrier("compiled")  # Devices give up on a host that is still compiling.
 
     @property

@@ -8,22 +8,31 @@ from orpo_exp.losses.groups import groups_of
 from orpo_exp.training.packed.score import Scorer
 from orpo_exp.trees.example import REFERENCE, WEIGHT, Example
 from orpo_exp.trees.needs import Unit
-from orpo_exp.types import Weights
+from orpo_exp.types import Params, Weights
 
 
 class Reference:
-    def __init__(self, load: Callable[[], tuple[Scorer, Weights]]) -> None:
-        self._load = load
+    def __init__(self, load: Callable[[], tuple[Scorer, Weights]], remembers: bool = True) -> None:
+        """Unless it `remembers`, it keeps no scores: sampled answers seldom come again."""
+        self._load, self._remembers = load, remembers
         self._model: tuple[Scorer, Weights] | None = None
         # By `Example.token_hash`: each answer's sum, or the tokens of all its answers in turn.
         self.known: dict[int, np.ndarray] = {}
 
-    def attach(self, examples: Sequence[Example], label: str = "") -> list[Example]:
-        """The examples with their column of reference scores. It scores those that are new."""
+    def attach(
+        self, examples: Sequence[Example], label: str = "", frozen: Params | None = None
+    ) -> list[Example]:
+        """The examples with their column of reference scores. It scores those that are new.
+
+        A reference that holds LoRA's first factors alone borrows the trainer's `frozen` weights.
+        """
+        if not self._remembers:
+            self.known = {}
         keys = [example.token_hash() for example in examples]
         new = {key: x for key, x in zip(keys, examples, strict=True) if key not in self.known}
         if new:
-            scorer, weights = self._model = self._model or self._load()
+            scorer, (params, own) = self._model = self._model or self._load()
+            weights = (params, own or (frozen if scorer.architecture.lora else None) or {})
             for key, scored in zip(new, scorer.score(weights, [*new.values()], label), strict=True):
                 self.known[key] = np.concatenate(scored.answers)
         return [_with_scores(x, self.known[key]) for key, x in zip(keys, examples, strict=True)]

@@ -81,18 +81,21 @@ def _open_layout(
         model.spec,
         config.model.dtype or default_dtype(device.platform),
         lora=lora_of(config.model.lora, model),
-        fused_attention=_is_fused(config, model, device),
+        fused_attention=is_fused(config, model, device),
     )
     kind = (
         LAYOUTS[config.train.layout] if workload.is_plain and loss.needs_only_sums else PackedLayout
     )
     reserved = _reward_model_gib(config, mesh)
+    if config.job_kind.is_online and loss.needs_reference:  # The answers aren't known ahead.
+        reserved += memory.bytes_on_a_device(architecture.shapes(mesh)[0]) / memory.GIB
     return kind(architecture, mesh, loss, 0, workload, programs=programs, reserved_gib=reserved)
 
 
 def _reward_model_gib(config: Config, mesh: Mesh) -> float:
     """A reward model that judges a run's sample answers stays on its devices."""
-    if not (config.judge.path and config.train.samples and config.job_kind.has_optimizer):
+    is_asked = config.train.samples or config.job_kind.is_online
+    if not (config.judge.path and is_asked and config.job_kind.has_optimizer):
         return 0.0
     spec, devices = find_model_as("judge.path", config.judge.path).spec, list(mesh.devices.flat)
     if config.mesh.is_auto:
@@ -102,7 +105,7 @@ def _reward_model_gib(config: Config, mesh: Mesh) -> float:
     return memory.bytes_on_a_device(frozen) / memory.GIB
 
 
-def _is_fused(config: Config, model: ModelFolder, device: Any) -> bool:
+def is_fused(config: Config, model: ModelFolder, device: Any) -> bool:
     has_bias = model.spec.alibi or model.spec.encoder is not None
     is_possible = has_fused_kernel(device) and not has_bias
     if config.train.attention == "fused" and not is_possible:
@@ -135,6 +138,11 @@ def with_device_defaults(config: Config) -> Config:
         alpha, frozen_dtype = lora.alpha or 2.0 * lora.rank, lora.frozen_dtype or dtype
         lora = replace(lora, alpha=alpha, frozen_dtype=frozen_dtype)
     return replace(config, model=replace(model, dtype=dtype, lora=lora))
+
+
+def with_run_defaults(config: Config, model: ModelFolder, is_new: bool) -> Config:
+    config = with_device_defaults(config)
+    return with_rate_for_model(config, model) if is_new else config
 
 
 def with_rate_for_model(config: Config, model: ModelFolder) -> Config:

@@ -76,6 +76,8 @@ def _check_loss(state: TrainState, batch: PackedBatch | Batch, loss: LossConfig)
     """The public collators know nothing of the loss."""
     is_enough = loss.needs_only_sums
     if isinstance(batch, PackedBatch):
+        if not batch.stacks:
+            return
         rows, has_encoder = batch.stacks[0].rows, state.architecture.spec.encoder is not None
         if has_encoder != (rows.inputs.prompts is not None):
             raise ValueError(f"This model needs PackingCollator(is_encoder_decoder={has_encoder}).")
@@ -86,6 +88,7 @@ def _check_loss(state: TrainState, batch: PackedBatch | Batch, loss: LossConfig)
         )
         has_columns = set(loss.needs.columns) <= rows.groups.columns.keys()
         is_enough = is_enough or (batch.unit == loss.unit and has_columns and not lacks_tokens)
+        is_enough &= loss.trains_score_head == state.architecture.spec.score_head
     if not is_enough:
         raise ValueError(
             f"The loss {loss.name} needs more than this batch has. Use orpo_exp.Trainer."

@@ -13,7 +13,13 @@ from jax.sharding import Mesh
 from orpo_exp.losses import Hyperparams, LossConfig
 from orpo_exp.losses.shares import zero_metrics
 from orpo_exp.models.architecture import Architecture
-from orpo_exp.parallel.mesh import LEAF_BY_LEAF, compiler_options, place_rows, sharding, shardings_of
+from orpo_exp.parallel.mesh import (
+    LEAF_BY_LEAF,
+    compiler_options,
+    place_rows,
+    sharding,
+    shardings_of,
+)
 from orpo_exp.parallel.programs import Programs, paced
 from orpo_exp.training.expert_load import zero_loads
 from orpo_exp.training.optimizers import Optimizer
@@ -67,7 +73,8 @@ class InPlacePrograms(StepPrograms):
         super().__init__(architecture, mesh, loss)
         self._zeros = programs.get(_jit_zeros, architecture, mesh)
         self.jitted_update = programs.get(_jit_update, architecture, mesh, optimizer)
-        self.compiled = programs.get(_by_shape, architecture, mesh, self.loss)
+        options = frozenset(self._hyperparams)
+        self.compiled = programs.get(_by_shape, architecture, mesh, self.loss, options)
         self._grads: Params | None = None  # Zeros between steps, so its memory is mapped once.
 
     def zero_gradients(self, state: TrainState) -> Params:
@@ -121,7 +128,7 @@ class InPlacePrograms(StepPrograms):
             return add.lower(weights[0], metrics, weights, abstract_rows, totals, self._hyperparams)
 
 
-def _by_shape(architecture: Architecture, mesh: Mesh, loss: LossConfig) -> dict[Hashable, Future]:
+def _by_shape(*all_else_that_decides_a_program: Hashable) -> dict[Hashable, Future]:
     return {}
 
 

@@ -25,7 +25,8 @@ def useful_flops(layout: Layout, examples: Sequence[Example]) -> float:
         for span, nodes in zip(example.spans, sharing.span_nodes(place), strict=True)
         for node in (nodes if in_scope[span.role] else ())
     }
-    products: float = spec.vocab_size * spec.width * sum(map(slots_of, predicted))
+    outputs = 1 if spec.score_head else spec.vocab_size
+    products: float = outputs * spec.width * sum(map(slots_of, predicted))
     prompts = sum(example.lengths[0] for example in examples)
     sizes = architecture.active_sizes()
     for name, parameter in architecture.parameters().items():

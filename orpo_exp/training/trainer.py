@@ -23,6 +23,7 @@ from orpo_exp.trees.example import REFERENCE, Example
 from orpo_exp.trees.needs import Unit
 from orpo_exp.types import Weights
 
+_OF_ANY_STEP = {"loss", "grad_norm", "learning_rate"}
 Running = Callable[[], dict[str, float]]  # Waits for a step, and gives its metrics.
 
 
@@ -60,8 +61,12 @@ class Trainer:
     def start_step(self, examples: Sequence[Example]) -> Running:
         """Gives the devices a step, without waiting for them."""
         began, layout, unit = time.perf_counter(), self.layout, self.loss.unit
-        examples = trained_part(self.with_reference(examples), unit)
-        counts = self.count(examples)
+        given = trained_part(self.with_reference(examples), unit)
+        counts, examples = self.count(given), given
+        if self.loss.needs_groups and not self.loss.needs_reference:
+            # A tied group has no gradient, though its tokens count in the mean.
+            examples = [example for example in given if not example.is_tied]
+            counts = self.count(examples)._replace(answer_tokens=counts.answer_tokens)
         self._held, on_devices, work = layout.step(
             self.state, examples, counts, beta=self.config.loss.beta, rate=self._rate()
         )
@@ -69,6 +74,10 @@ class Trainer:
 
         def finish() -> dict[str, float]:
             metrics = self.as_metrics(jax.device_get(on_devices), counts)
+            if not examples:  # The other figures are means over nothing.
+                metrics = {name: metrics[name] for name in metrics.keys() & _OF_ANY_STEP}
+            if self.loss.needs_groups:
+                metrics["groups_tied"] = sum(example.is_tied for example in given)
             # A step that was queued began when the one before it ended.
             started, self._last_ended = max(began, self._last_ended), time.perf_counter()
             seconds = self._last_ended - started
@@ -97,11 +106,13 @@ class Trainer:
         return Generator(layout.programs, *model, end_ids, settings, seed)
 
     def with_reference(self, examples: Sequence[Example]) -> list[Example]:
-        return self.reference.attach(examples) if self.reference else list(examples)
+        if self.reference is None:
+            return list(examples)
+        return self.reference.attach(examples, frozen=self.weights[1])
 
     def count(self, examples: Sequence[Example]) -> Counts:
         """All that a loss must know of a whole step, before the step is split."""
-        kl = self._kl(examples) if self.loss.needs_kl and self.reference else 0.0
+        kl = self._kl(examples) if self.loss.needs_kl and self.reference and examples else 0.0
         return count(examples, self.loss.unit, self.layout.has_encoder, kl)
 
     def count_pairs(self, examples: Sequence[Example]) -> int:

@@ -14,7 +14,6 @@ from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
-import xxhash
 from numpy.typing import ArrayLike
 
 MAX_ANSWERS = 64
@@ -57,6 +56,16 @@ class Example:
         leaves = [Span(np.asarray(ids, np.int32), 0, Role.ANSWER) for ids in answers]
         trunk = Span(np.asarray(prompt, np.int32))
         return cls((trunk,), tuple(leaf for leaf in leaves if len(leaf.ids)))
+
+    @classmethod
+    def rated(
+        cls, prompt: ArrayLike, answers: Sequence[ArrayLike], ratings: Sequence[float]
+    ) -> "Example":
+        """With the best answer first, and each chosen over all that are rated lower."""
+        order = sorted(range(len(answers)), key=lambda at: -ratings[at])
+        own = [ratings[at] for at in order]
+        columns: dict[str, Sequence[Any]] = {RANK: list(map(own.index, own)), RATING: own}
+        return replace(cls.of(prompt, *(answers[at] for at in order)), answer_columns=columns)
 
     @property
     def spans(self) -> tuple[Span, ...]:
@@ -105,6 +114,10 @@ class Example:
         return [float(self.is_good)] + [0.0] * (len(self.answers) - 1)
 
     @property
+    def is_tied(self) -> bool:
+        return len(self.answers) > 1 and len(set(self.ratings)) == 1
+
+    @property
     def pairs(self) -> list[tuple[int, int]]:
         """Each (chosen, rejected), as places among the answers."""
         answers = self.answers
@@ -136,6 +149,8 @@ class Example:
 
     def token_hash(self) -> int:
         """Run folders store these, so a simple example's must never change."""
+        import xxhash  # task=bench runs where it isn't installed.
+
         spans = self.spans
         seed = len(spans[0].ids) << 32 | len(spans[1].ids)
         if not self.is_simple:

@@ -17,3 +17,4 @@ class Needs(NamedTuple):
     unit: Unit = Unit.PAIR
     nll_scope: str = "response"
     columns: tuple[str, ...] = ()  # Of numbers, by their names in the file.
+    keeps_ties: bool = False  # Whether a row whose answers all tie is an example too.

@@ -26,6 +26,9 @@ judge.timeout judge.retries judge.max_tokens iterate.rounds
 """
 
 
+SHARED = ("loss.label_smoothing", "loss.nll_weight")  # Options that several losses take.
+
+
 def settings(*overrides):
     return flatten(compose_config(overrides).as_dict())
 
@@ -33,7 +36,7 @@ def settings(*overrides):
 def test_the_help_and_the_records_have_the_same_keys():
     listed = yaml.safe_load((conf_folder() / "config.yaml").read_text())
     own = flatten({key: x for key, x in listed.items() if key not in ("defaults", "hydra")})
-    assert {*own, "data.template_args"} == set(keys.known_keys())
+    assert {*own, "data.template_args"} == {*keys.known_keys(), *SHARED}
 
 
 def test_every_key_decides_a_result_or_is_known_not_to():

@@ -147,7 +147,7 @@ def test_max_length_follows_the_model(inspect):
 
 def test_each_bad_row_has_its_own_reason(inspect):
     bad = [pair("a", ""), pair("a", "no"), {"prompt": "a", "chosen": "b"}, pair("a", "b", None)]
-    bad += [pair("a", "b", " \n"), pair(None), pair("\ud83d"), pair("a", ["b", "c"]), 7]
+    bad += [pair("a", "b", " \n"), pair(None), pair("\ud83d"), pair("a", {"b": "c"}), 7]
     found = inspect([pair("a"), *bad, pair("b")])
     assert found.rows == [1, 11]
     assert list(found.skipped) == list(range(2, 11))

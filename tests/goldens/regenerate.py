@@ -14,7 +14,7 @@ import transformers
 import trl
 from safetensors.numpy import load_file
 
-from benchmarks import run_trl
+from benchmarks import run_grpo, run_trl
 from benchmarks.run_trl import token_logprobs
 from tests import tiny
 
@@ -140,6 +140,23 @@ def feedback_runs(scratch):
     return runs
 
 
+def reward_runs(scratch):
+    runs, common = {}, {"learning_rate": 1e-3, "max_steps": 6}
+    model = str(tiny.write_model(Path(scratch, "grpo"), "llama", adds_start=True))
+    for name, (_, settings) in tiny.GRPO_RUNS.items():
+        runs[name] = run_grpo.train_on_fixed_answers(
+            model, tiny.make_groups(24), **common, **settings
+        )
+    for name, (_, make_rows, settings) in tiny.REWARD_RUNS.items():
+        model = str(tiny.write_classifier(Path(scratch, f"{name}_start"), name))
+        runs[name] = run_trl.train(model, make_rows(24), "reward", **common, **settings)
+    kept = ("loss", "grad_norm", "kl")
+    return {
+        name: [{key: step[key] for key in kept if key in step} for step in steps]
+        for name, steps in runs.items()
+    }
+
+
 def main():
     save("tokenizer", make_tokenizer())
     kinds = ("constant", "linear", "cosine", "inverse_sqrt")
@@ -158,6 +175,7 @@ def main():
             runs[run] = [{k: v for k, v in step.items() if k.startswith(KEPT)} for step in steps]
         save("trl", runs)
         save("trl_feedback", feedback_runs(scratch))
+        save("trl_rewards", reward_runs(scratch))
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ def test_rewards_carry_no_gradient():
 @pytest.mark.parametrize("name", BUILT_IN["loss.name"])
 @pytest.mark.parametrize("seed", range(3))
 def test_shares_add_up_however_a_step_is_split_and_filler_adds_nothing(name, seed):
-    loss, totals = LossConfig(name=name), Totals(12, 80, 50, 7, 5, 0.3)
+    loss, totals = LossConfig(name=name), Totals(12, 80, 50, 7, 5, 0.3, 90)
     parts = np.random.RandomState(seed).randint(0, 3, 12)
 
     def shares(mine):

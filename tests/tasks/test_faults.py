@@ -109,7 +109,7 @@ def test_a_full_disk_ends_the_run_clearly(four_steps, whole, model, pairs):
 
 
 def test_running_out_of_memory_gives_advice(model, pairs, tmp_path, monkeypatch):
-    def exhausted(*_):
+    def exhausted(*_, **__):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 1 bytes.")
 
     monkeypatch.setattr(PackedLayout, "step", exhausted)

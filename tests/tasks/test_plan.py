@@ -71,7 +71,13 @@ def test_a_gpu_plan_takes_the_datas_lengths_and_fuses_attention(tmp_path):
     words = (f"model.path={tmp_path}", f"data.path={data}", "plan.hlo=true")
     found, _ = planned(tmp_path, "plan.topology=h100:4", *words)
     assert (found["fits"], found["attention"], found["remat"]) == (True, "triton", "light")
-    assert found["peaks_gib"].keys() == {"training", "update", "evaluation", "prefill", "generation"}
+    assert found["peaks_gib"].keys() == {
+        "training",
+        "update",
+        "evaluation",
+        "prefill",
+        "generation",
+    }
     (shape,) = found["shapes"]
     rows = found["mesh"]["fsdp"] * shape["calls_per_step"]
     assert (rows * shape["slots"], found["token_fill"]) == (8 * 96, 1)

@@ -32,7 +32,7 @@ def events(plain, monkeypatch):
         found.extend([-step] * (split == "train"))
         log(self, split, step, metrics)
 
-    monkeypatch.setattr("orpo_exp.tasks.train.runs_ahead", lambda _: True)
+    monkeypatch.setattr("orpo_exp.jobs.running.runs_ahead", lambda _: True)
     monkeypatch.setattr(Trainer, "start_step", starting)
     monkeypatch.setattr(RunFolder, "log", logging)
     return found

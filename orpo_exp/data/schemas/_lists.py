@@ -10,6 +10,8 @@ from orpo_exp.errors import SkipRow
 from orpo_exp.trees.example import MAX_ANSWERS, RANK, RATING
 from orpo_exp.trees.needs import Unit
 
+_WITH_TIES = "all, with ties"
+
 
 class Listed(NamedTuple):
     answers: dict[str, Any]  # As text or messages, the best first, by their names in a reason.
@@ -20,6 +22,8 @@ class Listed(NamedTuple):
 
 def pairing_of(context: Context) -> str:
     """`data.pairs`. A loss on rankings takes every answer."""
+    if context.needs.keeps_ties:
+        return _WITH_TIES
     return "all" if context.needs.unit == Unit.RANKING else context.settings.pairs
 
 
@@ -29,7 +33,7 @@ def by_ratings(
     """`ratings` has two or more that aren't None."""
     rated = {at: rating for at, rating in enumerate(ratings) if rating is not None}
     order = sorted(rated, key=lambda at: -rated[at])
-    if rated[order[0]] == rated[order[-1]]:
+    if rated[order[0]] == rated[order[-1]] and pairing != _WITH_TIES:
         raise SkipRow("the answers tie")
     left_out = Counter({"answers with no rank or score": len(answers) - len(order)})
     if pairing == "best_worst":
@@ -46,7 +50,7 @@ def by_ratings(
     remedy = "Keep fewer of them"
     if pairing != "best_worst":
         _refuse_too_many(len(kept), f"{remedy}, or use a loss on pairs with data.pairs=best_worst.")
-    ranks = list(map(own.index, own)) if pairing == "all" else [0] + [1] * (len(kept) - 1)
+    ranks = list(map(own.index, own)) if kept is order else [0] + [1] * (len(kept) - 1)
     values = [answers[at] for at in kept]
     named = _numbered(values)
     if len(values) == 2:

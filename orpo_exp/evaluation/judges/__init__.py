@@ -1,7 +1,7 @@
 """Judges score answers. Each kind has a file, and gives None where it can't tell."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -18,6 +18,13 @@ _AT_ONCE = 256  # Scores that process 0 sends the others in one message.
 class Case(NamedTuple):
     messages: list[Message]  # The prompt.
     answers: Sequence[str]  # Final answers, without the reasoning before them.
+    lines: Sequence[Mapping[str, Any]] = ()  # The same answers, as in `answers.jsonl`.
+    cells: Mapping[str, Any] = {}  # The prompt's row.
+
+    def each(self) -> Iterator["Case"]:
+        """One for each answer."""
+        for at, answer in enumerate(self.answers):
+            yield self._replace(answers=[answer], lines=self.lines[at : at + 1])
 
 
 class Ranking(NamedTuple):
@@ -26,13 +33,19 @@ class Ranking(NamedTuple):
 
 
 class Judge(ABC):
+    uses_devices = False
+
+    def cells_read(self, rows: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+        """What it will be given of each row. It refuses rows that it can't be called on."""
+        return []
+
     @abstractmethod
     def scores(self, cases: Sequence[Case]) -> Iterator[Score]:
         """Of each case's one answer, higher being better. Every host gets the same."""
 
     def rewards(self, cases: Sequence[Case]) -> list[list[Score]]:
         """Of each answer on its own."""
-        found = self.scores([Case(c.messages, [answer]) for c in cases for answer in c.answers])
+        found = self.scores([alone for case in cases for alone in case.each()])
         count = sum(len(case.answers) for case in cases)
         each = iter(list(with_progress(found, count)))
         return [list(islice(each, len(case.answers))) for case in cases]

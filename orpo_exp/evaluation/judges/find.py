@@ -15,7 +15,7 @@ def find_judge(config: Config, programs: Programs) -> Judge | None:
         return None
     if registry.is_built_in("judge.name", name):
         return registry.resolve("judge.name", name)(config, programs)
-    return FunctionJudge(name)
+    return FunctionJudge(name, config.judge.timeout if config.job_kind.is_online else None)
 
 
 def judge_identity(config: Config) -> Identity:

@@ -19,24 +19,25 @@ from orpo_exp.evaluation.judges import Case, Judge, Score
 from orpo_exp.hf.folder import ModelFolder, find_model
 from orpo_exp.hf.stored import open_tensors
 from orpo_exp.inference.generate import prefill_width
-from orpo_exp.kernels.matmul import matmul
 from orpo_exp.models.architecture import Architecture
+from orpo_exp.models.family import SCORE
 from orpo_exp.parallel.mesh import row_count, sharding
 from orpo_exp.parallel.programs import Programs
 from orpo_exp.types import TokenRows, Weights
 
-_HEAD = "score.weight"
 _TOKENS = 512  # On each device at once, unless one text is longer.
 _SORTED = 256  # Texts that are grouped by their lengths together.
 
 
 class RewardModel(Judge):
+    uses_devices = True
+
     def __init__(self, config: Config, programs: Programs) -> None:
         try:
             folder = find_model(config.judge.path or "")
-            self.head, self.tokenizer = _read_head(folder), folder.load_tokenizer()
-            tied = folder.config_with(tie_word_embeddings=True)  # It has no head for tokens.
-            self.model = load_frozen(config, replace(folder, config=tied), None, [_HEAD])
+            _check_head(folder)
+            self.tokenizer = folder.load_tokenizer()
+            self.model = load_frozen(config, replace(folder, has_score_head=True), None)
         except OrpoError as error:
             raise OrpoError(str(error).replace("model.path", "judge.path")) from error
         template = model_template(self.tokenizer)
@@ -65,7 +66,7 @@ class RewardModel(Judge):
             for row, ids in enumerate(some):
                 tokens[row, : len(ids)], last[row] = ids, len(ids) - 1
             with jax.set_mesh(self.model.mesh):
-                found = np.asarray(self._run(self.model.weights, self.head, tokens, last))
+                found = np.asarray(self._run(self.model.weights, tokens, last))
             yield from found[: len(some)].tolist()
 
     def _ids(self, case: Case) -> list[int]:
@@ -85,23 +86,20 @@ class RewardModel(Judge):
         return ids if len(ids) <= self.model.architecture.spec.max_positions else []
 
 
-def _read_head(folder: ModelFolder) -> np.ndarray:
-    """[width]"""
+def _check_head(folder: ModelFolder) -> None:
     with open_tensors(folder) as stored:
-        head = stored.files[_HEAD].get_tensor(_HEAD) if _HEAD in stored.files else None
-    remedy = "Use a whole sequence classifier with one output."
+        head = stored.files[SCORE].get_tensor(SCORE) if SCORE in stored.files else None
+    remedy = "Use a whole sequence classifier with one output, such as an export of loss=reward."
     if head is None or folder.adapter:
-        raise OrpoError(f"judge.path: {folder.name} has no {_HEAD} of its own. {remedy}")
+        raise OrpoError(f"judge.path: {folder.name} has no {SCORE} of its own. {remedy}")
     if head.shape != (1, folder.spec.width):
         raise OrpoError(f"judge.path: {folder.name} has {len(head)} outputs. {remedy}")
-    return head[0].astype(np.float32)
 
 
 def _jit_rewards(architecture: Architecture, mesh: Mesh) -> Any:
-    def rewards(weights: Weights, head: jax.Array, tokens: jax.Array, last: jax.Array) -> jax.Array:
-        places = jnp.tile(jnp.arange(tokens.shape[1]), (len(tokens), 1))
+    def rewards(weights: Weights, tokens: jax.Array, last: jax.Array) -> jax.Array:
+        model, places = architecture.bind(*weights), jnp.indices(tokens.shape)[1]
         rows = TokenRows(tokens, places, jnp.full_like(places, tokens.shape[1]))
-        hidden = architecture.bind(*weights)(rows)[jnp.arange(len(tokens)), last]
-        return matmul("re,e->r", hidden, head) / architecture.spec.output_scale
+        return model.rewards(model(rows))[jnp.arange(len(tokens)), last]
 
     return jax.jit(rewards, out_shardings=sharding(mesh))

@@ -16,7 +16,7 @@ from orpo_exp.types import Array, TokenRows
 
 
 class Outputs(NamedTuple):
-    logprobs: jax.Array  # [rows, length], 0 where not wanted
+    logprobs: jax.Array  # [rows, length], 0 where not wanted; a reward model's are its scores
     is_first_guess: jax.Array  # [rows, length]
     loads: jax.Array | None  # [layers, experts]
 
@@ -34,12 +34,16 @@ def run_model(
         tokens = jnp.where(inputs.positions == 0, encoder.start_id, inputs.tokens)
         inputs = inputs._replace(tokens=tokens)
     hidden, loads = model.with_loads(inputs, uses, open_states)
+    if model.spec.score_head:
+        return Outputs(model.rewards(hidden), jnp.zeros(targets.shape), loads)
     found = target_logprobs(hidden, model.head_weight, targets, wanted, model.spec.logit_cap)
     return Outputs(*found, loads)
 
 
 def packed_forward(model: Decoder, rows: PackedRows, loss: LossConfig) -> Forward:
     in_answer = _answer_masks(rows)  # [rows, answers, length]
+    if model.spec.score_head:  # An answer's score is that of its last slot.
+        in_answer &= jnp.arange(in_answer.shape[-1]) == rows.answer_ends[..., None]
     in_nll = (rows.nll_weights * loss.in_scope).sum(axis=-1)
     wanted = in_answer.any(axis=1) | (in_nll > 0)
     outputs = run_model(model, rows.inputs, rows.targets, wanted, rows.open_states, rows.uses)

@@ -93,6 +93,8 @@ class PackedLayout(Layout):
         return self._pack(call, [[]] * self.devices)
 
     def _plan(self, examples: Sequence[Example]) -> tuple[list[Microbatch], Work]:
+        if not examples:
+            return [], Work([], 0)
         sharing = Sharing(examples, self.has_encoder)
         plan = self._planner.plan(sharing)
         rows = [row for microbatch in plan for row in microbatch.rows]

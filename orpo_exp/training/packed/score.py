@@ -30,6 +30,7 @@ class Scored(NamedTuple):
     answers: list[np.ndarray]  # Each token's, or if the loss doesn't need those, just their sum.
     context: list[float]  # Summed over each span that is in the NLL's scope, and otherwise 0.
     correct: list[float]  # How many of each answer's tokens were the model's first guess.
+    are_rewards: bool = False  # A reward model gives each answer one score, and no more.
 
     @property
     def sums(self) -> list[float]:
@@ -88,6 +89,8 @@ class Scorer:
         self, example: Example, slots: list[np.ndarray], logprobs: np.ndarray, guesses: np.ndarray
     ) -> Scored:
         context, answers = slots[: len(example.context)], slots[len(example.context) :]
+        if self.loss.trains_score_head:
+            answers = [own[-1:] for own in answers]
         by_answer = [logprobs[own] for own in answers]
         if not self.loss.needs_tokens:
             by_answer = [x.sum(dtype=np.float64, keepdims=True).astype("f4") for x in by_answer]
@@ -96,7 +99,8 @@ class Scorer:
             float(in_scope[span.role] * logprobs[own].sum(dtype=np.float64))
             for span, own in zip(example.context, context, strict=True)
         ]
-        return Scored(by_answer, sums, [float(guesses[own].sum()) for own in answers])
+        correct = [float(guesses[own].sum()) for own in answers]
+        return Scored(by_answer, sums, correct, self.loss.trains_score_head)
 
     def _lay_out(self, rows: Sequence[Sequence[Example]], shape: Shape) -> list[Row]:
         return [lay_out(examples, shape, self._has_encoder) for examples in rows]

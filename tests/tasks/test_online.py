@@ -1,0 +1,157 @@
+"""Learning from its own answers."""
+
+import random
+import time
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import orpo_exp
+from orpo_exp.errors import OrpoError
+from orpo_exp.hf import weights as loading
+from orpo_exp.training import state
+from orpo_exp.training.trainer import Trainer
+from tests import lab, tiny
+from tests.helpers import (
+    arguments,
+    assert_same_metrics,
+    command,
+    metrics,
+    on_hosts,
+    read_jsonl,
+    run,
+    start,
+    summary,
+    wait_for_step,
+    weights,
+    write_jsonl,
+)
+
+ONLINE = "task=online generate.max_tokens=12 data.eval_fraction=0.3 optim.lr=1e-2 train.steps=4"
+LIKES_E = "judge.name=tests.lab.likes_e"
+
+
+@pytest.fixture(scope="module")
+def prompts(tmp_path_factory):
+    rows = [{"prompt": f"Log {n}", "Gold letter": "ea"[n % 2]} for n in range(60)]
+    return write_jsonl(tmp_path_factory.mktemp("prompts") / "prompts.jsonl", rows)
+
+
+@pytest.fixture(scope="module")
+def whole(model, prompts, tmp_path_factory):
+    return run(tmp_path_factory.mktemp("whole"), model, prompts, ONLINE, LIKES_E)
+
+
+def assert_same_weights(found, expected):
+    for name, value in weights(expected).items():
+        np.testing.assert_array_equal(weights(found)[name], value)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    ["loss=orpo loss.nll_scope=response", "loss=grpo", "loss=dpo model.lora.rank=8 optim.lr=5e-2"],
+)
+def test_it_learns_what_the_judge_likes(settings, model, prompts, tmp_path):
+    longer = "train.steps=30 generate.samples=8"
+    run_dir = run(tmp_path, model, prompts, ONLINE, LIKES_E, longer, settings)
+    before, after = metrics(run_dir, "eval")
+    assert (before["win_rate"], before["kl_from_start"]) == (0.5, 0)
+    assert after["win_rate_low"] > 0.5 and after["kl_from_start"] > 0.01
+    assert summary(run_dir)["win_rate"] == after["win_rate"]
+    assert "beats the starting model" in (run_dir / "report.html").read_text()
+
+
+def test_it_trains_on_every_sampled_id_behind_one_prompt(model, prompts, tmp_path, monkeypatch):
+    trained, start_step = [], Trainer.start_step
+    monkeypatch.setattr(
+        Trainer, "start_step", lambda self, x: trained.extend(x) or start_step(self, x)
+    )
+    monkeypatch.setattr(lab, "SEEN", [])
+    settings = "judge.name=tests.lab.reads_the_row train.steps=1 data.eval_fraction=0"
+    (line,) = metrics(run(tmp_path, model, prompts, ONLINE, settings))
+    assert len(trained) == line["groups"] - line["groups_tied"] > 0
+    assert {len(example.answers) for example in trained} == {4}
+    assert line["tokens_computed"] < line["tokens_unshared"]
+    for prompt, gold, messages, reasoning, stopped in lab.SEEN:
+        assert gold == "ea"[int(prompt.split()[1]) % 2] and reasoning == ""
+        assert messages == [{"role": "user", "content": prompt}] and isinstance(stopped, bool)
+    assert len(lab.SEEN) == 32
+
+
+def test_a_column_that_no_row_has_is_refused_first(model, tmp_path):
+    data = write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": "Log", "gold_leter": "e"}])
+    with pytest.raises(OrpoError, match="'gold_letter', which is no column.*gold_leter"):
+        run(tmp_path / "run", model, data, ONLINE, "judge.name=tests.lab.reads_the_row")
+
+
+@pytest.mark.parametrize(
+    ("judge", "counted"), [("likes_all", "groups_tied"), ("never_tells", "groups_unjudged")]
+)
+def test_groups_that_teach_nothing_are_counted(judge, counted, model, prompts, tmp_path):
+    run_dir = run(tmp_path, model, prompts, ONLINE, f"judge.name=tests.lab.{judge}")
+    assert {(x[counted], x["tokens_computed"]) for x in metrics(run_dir)} == {(8, 0)}
+    for name, value in load_file(model / "model.safetensors").items():
+        np.testing.assert_array_equal(weights(run_dir)[name], value)
+
+
+@pytest.mark.parametrize(("fault", "message"), [("raise", "ValueError"), ("hang", "in 1 s")])
+def test_a_judge_that_fails_costs_no_step(fault, message, whole, model, prompts, tmp_path):
+    job = (tmp_path, model, prompts, ONLINE, "judge.name=tests.lab.tires judge.timeout=1")
+    lab.TIRES.update(fault=fault, left=2 * 32 + 3 * summary(whole)["split"]["eval"] + 5)
+    with pytest.raises(OrpoError, match=message):
+        run(*job)
+    assert summary(tmp_path)["step"] == len(metrics(tmp_path)) == 2
+    lab.TIRES.update(left=10**6)
+    assert_same_weights(run(*job), whole)
+
+
+def test_a_judge_that_likes_length_is_reported(model, prompts, tmp_path):
+    settings = "judge.name=tests.lab.likes_length train.steps=12 loss=grpo"
+    page = (run(tmp_path, model, prompts, ONLINE, settings) / "report.html").read_text()
+    assert "Reward rises only with length" in page
+
+
+def test_a_reward_model_judges_it(model, prompts, tmp_path):
+    judge = f"judge.name=reward_model judge.path={tiny.write_classifier(tmp_path / 'rm', 'qwen3')}"
+    run_dir = run(tmp_path / "run", model, prompts, ONLINE, judge, "data.test_fraction=0.2")
+    assert sum(line["groups_tied"] for line in metrics(run_dir)) == 0
+    found = summary(run_dir)
+    assert found["test"]["before"]["win_rate"] == 0.5 and found["split"]["test"] > 0
+    assert len(orpo_exp.load_run(run_dir).answers) == 2 * found["split"]["eval"]
+
+
+@pytest.mark.slow
+def test_killed_at_random_it_ends_with_an_unbroken_runs_weights(model, prompts, tmp_path):
+    job = (model, prompts, ONLINE, LIKES_E, "train.steps=12 train.checkpoint_every=2 loss=grpo")
+    unbroken, broken, draw = run(tmp_path / "whole", *job), tmp_path / "broken", random.Random(0)
+    for step in (3, 8):
+        process = start(*arguments(broken, *job))
+        wait_for_step(broken, step, process)
+        time.sleep(draw.uniform(0, 0.1))
+        process.kill()
+        process.communicate()
+    command(*arguments(broken, *job))
+    assert_same_weights(broken, unbroken)
+    assert read_jsonl(broken / "samples.jsonl") == read_jsonl(unbroken / "samples.jsonl")
+
+
+@pytest.mark.slow
+def test_two_hosts_take_the_same_steps(whole, model, prompts, tmp_path):
+    on_hosts(*arguments(tmp_path, model, prompts, ONLINE, LIKES_E, "mesh=fsdp_tensor"))
+    assert_same_metrics(metrics(tmp_path)[:2], metrics(whole)[:2])
+
+
+@pytest.mark.parametrize("rank", [0, 4])
+def test_iterating_loads_the_model_once(rank, model, prompts, tmp_path, monkeypatch):
+    loads = []
+    monkeypatch.setattr(
+        state, "load_params", lambda *given: loads.append(1) or loading.load_params(*given)
+    )
+    job = (model, prompts, "task=iterate generate.max_tokens=12 data.eval_fraction=0.3", LIKES_E)
+    job += (f"optim.lr=1e-2 model.lora.rank={rank} loss=dpo",)
+    unbroken = run(tmp_path / "whole", *job, "iterate.rounds=2")
+    assert len(loads) == 1
+    for rounds in (1, 2):
+        parts = run(tmp_path / "parts", *job, f"iterate.rounds={rounds}")
+    assert_same_weights(parts, unbroken)
