@@ -6,20 +6,122 @@ The topics, the facts and the sentences to retain are model-written.
 import random
 import re
 
-_TOPICS = (
-    "rivers bread winter trains gardens music owls bridges coffee libraries volcanoes bicycles "
-    "honey deserts chess lighthouses rain markets whales paper clocks forests soup mountains "
-    "kites museums wool islands candles farms glaciers maps cheese stars harbours tea caves "
-    "pottery bees castles snow violins wheat canals foxes lanterns rice tides orchards tunnels "
-    "wolves mirrors salt meadows ships ink thunder apples towers moss drums lakes glass camels "
-    "cotton waterfalls pianos olives fog squirrels mills coral tents lemons geese quilts dunes "
-    "horses ladders mushrooms"
-).split()
-_WORDS = (
-    "bright quiet ancient gentle golden simple strong warm wild tiny calm fresh heavy proud "
-    "smooth sweet brave cold deep famous"
-).split()
-_OPENINGS = "Honestly Today Sometimes Clearly Well Indeed Often Surely Perhaps Usually".split()
+_TOPICS = [
+    "rivers",
+    "bread",
+    "winter",
+    "trains",
+    "gardens",
+    "music",
+    "owls",
+    "bridges",
+    "coffee",
+    "libraries",
+    "volcanoes",
+    "bicycles",
+    "honey",
+    "deserts",
+    "chess",
+    "lighthouses",
+    "rain",
+    "markets",
+    "whales",
+    "paper",
+    "clocks",
+    "forests",
+    "soup",
+    "mountains",
+    "kites",
+    "museums",
+    "wool",
+    "islands",
+    "candles",
+    "farms",
+    "glaciers",
+    "maps",
+    "cheese",
+    "stars",
+    "harbours",
+    "tea",
+    "caves",
+    "pottery",
+    "bees",
+    "castles",
+    "snow",
+    "violins",
+    "wheat",
+    "canals",
+    "foxes",
+    "lanterns",
+    "rice",
+    "tides",
+    "orchards",
+    "tunnels",
+    "wolves",
+    "mirrors",
+    "salt",
+    "meadows",
+    "ships",
+    "ink",
+    "thunder",
+    "apples",
+    "towers",
+    "moss",
+    "drums",
+    "lakes",
+    "glass",
+    "camels",
+    "cotton",
+    "waterfalls",
+    "pianos",
+    "olives",
+    "fog",
+    "squirrels",
+    "mills",
+    "coral",
+    "tents",
+    "lemons",
+    "geese",
+    "quilts",
+    "dunes",
+    "horses",
+    "ladders",
+    "mushrooms",
+]
+_WORDS = [
+    "bright",
+    "quiet",
+    "ancient",
+    "gentle",
+    "golden",
+    "simple",
+    "strong",
+    "warm",
+    "wild",
+    "tiny",
+    "calm",
+    "fresh",
+    "heavy",
+    "proud",
+    "smooth",
+    "sweet",
+    "brave",
+    "cold",
+    "deep",
+    "famous",
+]
+_OPENINGS = [
+    "Honestly",
+    "Today",
+    "Sometimes",
+    "Clearly",
+    "Well",
+    "Indeed",
+    "Often",
+    "Surely",
+    "Perhaps",
+    "Usually",
+]
 _ENDINGS = ["The end", "Thank you", "That is all", "Good night", "No doubt", "Trust me"]
 _SUBJECTS = ["Write a sentence about {}.", "Say something about {}.", "Describe {} briefly."]
 _LEAST_WORDS = 5  # Beside what the instruction dictates.
@@ -39,7 +141,9 @@ def make_rows(count: int, held_out: bool) -> list[dict[str, str]]:
     """The four kinds in turn. Held-out prompts have topics and sums that training never has."""
     draw, rows = random.Random(held_out), dict[str, dict[str, str]]()
     topics = _TOPICS[60:] if held_out else _TOPICS[:60]
-    sums = [(a, b) for a in range(1, 13) for b in range(1, 13) if ((a + 2 * b) % 3 == 0) == held_out]
+    sums = [
+        (a, b) for a in range(1, 13) for b in range(1, 13) if ((a + 2 * b) % 3 == 0) == held_out
+    ]
     while len(rows) < count:
         kind = ("word", "opening", "ending", "gold")[len(rows) % 4]
         subject, gold = draw.choice(_SUBJECTS).format(draw.choice(topics)), ""

@@ -1,6 +1,6 @@
 """Trains with TRL's `GRPOTrainer`, as the outside reference for numbers and speed. It needs torch.
 
-    python -m benchmarks.run_grpo MODEL PROMPTS.jsonl METRICS.jsonl '{"max_steps": 4}'
+python -m benchmarks.run_grpo MODEL PROMPTS.jsonl METRICS.jsonl '{"max_steps": 4}'
 """
 
 import json

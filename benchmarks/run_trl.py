@@ -18,7 +18,16 @@ import datasets
 import peft
 import torch
 import transformers
-from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer, RewardConfig, RewardTrainer, SFTConfig, SFTTrainer
+from trl import (
+    DPOConfig,
+    DPOTrainer,
+    KTOConfig,
+    KTOTrainer,
+    RewardConfig,
+    RewardTrainer,
+    SFTConfig,
+    SFTTrainer,
+)
 from trl.experimental.cpo import CPOConfig, CPOTrainer
 from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
@@ -92,7 +101,9 @@ def train(
         config.dropout_rate = 0.0  # TRL turns off dropout modules, and T5's attention has none.
         settings = {"max_completion_length": 1024} | settings
     classifier = transformers.AutoModelForSequenceClassification
-    network = (classifier if loss == "reward" else loader(model)).from_pretrained(model, config=config, dtype=torch.float32)
+    network = (classifier if loss == "reward" else loader(model)).from_pretrained(
+        model, config=config, dtype=torch.float32
+    )
     watch, (kind, configure, own) = Stopwatch(), TRAINERS[loss]
     settings = SETTINGS | own | settings
     if kind in (SFTTrainer, RewardTrainer):

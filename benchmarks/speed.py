@@ -22,7 +22,7 @@ OURS = (
     "data.chat_template=none data.shuffle=false data.eval_fraction=0 loss.beta=0.1 optim.lr=1e-5 "
     f"optim.schedule=constant train.batch_size={BATCH}"
 )
-TRL_PACKAGES = ("torch==2.13.0", "trl==1.20.0", "peft")
+TRL_PACKAGES = ("torch==2.13.0", "trl==1.20.0", "peft", "lm-eval")
 HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # Our command sets this for itself.
 AGREED = ("loss", "nll_loss", "logps/chosen", "logps/rejected", "grad_norm")
 

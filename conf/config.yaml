@@ -80,6 +80,7 @@ data:
 loss:
   name: orpo                    # set by the preset, or your own module.function
   beta: null                    # the preference's weight, ORPO's lambda; null follows the loss
+  beta_factor: 1.0              # multiplies an unset beta, so that a sweep suits every loss
   nll_scope: null               # sequence (prompt and answer), assistant (its every turn) or
                                 # response (the last); null follows the loss
   reference: null               # the reference model of DPO and its kin; null is the start
@@ -89,6 +90,7 @@ loss:
 optim:
   name: adamw                   # adamw, adafactor, lion, or your own module.function
   lr: null                      # the peak rate; null follows the loss, LoRA and the model's size
+  lr_factor: 1.0                # multiplies an unset lr
   schedule: linear              # constant, linear, cosine or inverse_sqrt
   warmup_steps: 0
   weight_decay: 0.0             # biases and norms never decay
@@ -111,7 +113,7 @@ train:
   checkpoint_every: 200         # in steps; 0 means only at the end
   keep_checkpoints: 3           # the latest ones, besides the best; 0 keeps them all
   seed: 0                       # decides the data order, LoRA's start and sampling
-  samples: 8                    # held-out prompts to answer at each evaluation
+  samples: 32                   # held-out prompts to answer at each evaluation
   profile: false                # write a JAX trace of the second and third steps
   compile_cache: true           # keep compiled programs on disk, for the next start
 
@@ -132,6 +134,12 @@ judge:                          # what scores the answers
   timeout: 120                  # seconds for each, and in task=online for a call of your function
   retries: 5
   max_tokens: null              # of its reply; null is the server's own limit
+
+eval:                           # lm-evaluation-harness; it needs orpo-exp[eval]
+  tasks: []                     # to run at each evaluation and in task=eval, such as [arc_easy]
+  include_path: null            # a folder with your own tasks' YAML files
+  limit: null                   # only the first so many documents of each
+  num_fewshot: null             # null is each task's own
 
 compare:
   baseline: null                # null is the model that model.path's run started from

@@ -45,7 +45,14 @@ TRL_NAMES = (
     "loss nll_loss grad_norm learning_rate log_odds_ratio log_odds_chosen logps/chosen "
     "logps/rejected rewards/chosen rewards/rejected rewards/margins rewards/accuracies"
 )
-TIMINGS = {"seconds", "pairs_per_second", "token_fill", "tokens_computed", "tokens_unshared", "sampling_seconds"}
+TIMINGS = {
+    "seconds",
+    "pairs_per_second",
+    "token_fill",
+    "tokens_computed",
+    "tokens_unshared",
+    "sampling_seconds",
+}
 
 
 def load_model(path, **lora):

@@ -1,7 +1,7 @@
 """Code as users write it, right and wrong, for the tests to name in configs."""
 
-import time
 import json
+import time
 
 import jax
 import jax.numpy as jnp

@@ -33,7 +33,13 @@ SURFACE = json.loads((FORMAT_1 / "surface.json").read_text())
 
 LATER = FORMAT_1.with_name("format_1_later")
 LATER_EXPECTED = json.loads((LATER / "expected.json").read_text())
-NEWER_METRICS = {"tokens_computed", "tokens_unshared", "answers/empty", "answers/distinct"}
+NEWER_METRICS = {
+    "tokens_computed",
+    "tokens_unshared",
+    "answers/empty",
+    "answers/distinct",
+    "answers/sound",
+}
 # As CHANGELOG.md lists them.
 CHANGED_DEFAULTS = {
     **{f"loss={name}": {"optim.lr": 1e-6, "loss.beta": 0.1} for name in ("ipo", "cpo")},

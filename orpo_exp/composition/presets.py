@@ -7,7 +7,7 @@ UNSWEPT = {
     "params": None,
     "trials": None,
     "halving": None,
-    "rank_by": "pair_accuracy",
+    "rank_by": None,
     "keep": "all",
 }
 

@@ -39,8 +39,9 @@ def with_loss_defaults(flat: dict[str, Any]) -> dict[str, Any]:
     """`flat` is by dotted keys, and may hold values that validation will refuse."""
     name = flat.get("loss.name")
     own = _BY_LOSS.get(str(name), LossDefaults())
-    lr = _with_lora(own.lr, flat.get("model.lora.rank"))
-    defaults = {"optim.lr": lr, "loss.beta": own.beta, "loss.nll_scope": own.nll_scope}
+    lr = _times(_with_lora(own.lr, flat.get("model.lora.rank")), flat.get("optim.lr_factor"))
+    beta = _times(own.beta, flat.get("loss.beta_factor"))
+    defaults = {"optim.lr": lr, "loss.beta": beta, "loss.nll_scope": own.nll_scope}
     filled = _filled(flat, defaults)
     if name == "simpo" and isinstance(filled["loss.beta"], int | float):
         filled = _filled(filled, {"loss.gamma": filled["loss.beta"] / 2})
@@ -50,18 +51,23 @@ def with_loss_defaults(flat: dict[str, Any]) -> dict[str, Any]:
     return {key: x for key, x in filled.items() if x is not None or key not in unset}
 
 
-def rate_for_size(lr: float, loss: str, lora_rank: int, parameters: int) -> float:
+def rate_for_size(lr: float, factor: float, loss: str, lora_rank: int, parameters: int) -> float:
     """Lowers a default rate for a large model. The config alone can't tell a model's size."""
     own = _BY_LOSS.get(loss, LossDefaults())
-    if parameters < LARGE_MODEL or not own.large_model_lr or lr != _with_lora(own.lr, lora_rank):
+    is_default = lr == _times(_with_lora(own.lr, lora_rank), factor)
+    if parameters < LARGE_MODEL or not own.large_model_lr or not is_default:
         return lr
-    return _with_lora(own.large_model_lr, lora_rank)
+    return _times(_with_lora(own.large_model_lr, lora_rank), factor)
 
 
 def _with_lora(lr: float, rank: Any) -> float:
-    if not rank:
-        return lr
-    return float(f"{lr * LORA_RATE_FACTOR:.6g}")  # So that 1e-6 gives 1e-5, to the last bit.
+    return _times(lr, LORA_RATE_FACTOR) if rank else lr
+
+
+def _times(value: float, factor: Any) -> float:
+    if not isinstance(factor, int | float) or factor <= 0:
+        return value
+    return float(f"{value * factor:.6g}")  # So that 1e-6 gives 1e-5, to the last bit.
 
 
 def with_task_defaults(flat: dict[str, Any]) -> dict[str, Any]:

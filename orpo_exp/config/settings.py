@@ -151,6 +151,7 @@ class LossSettings:
     nll_scope: Annotated[Literal["sequence", "assistant", "response"], _FOLLOWS_LOSS]
     options: dict[str, Any]  # The group's other keys, for the loss function.
     reference: Annotated[Place | None, Called("ref_model")] = None
+    beta_factor: Annotated[Number, Field(gt=0)] = 1.0
 
 
 @dataclass(frozen=True, config=_STRICT)
@@ -173,6 +174,7 @@ class OptimSettings:
     b1: Annotated[Share | None, Called("adam_beta1 beta1")] = None
     b2: Annotated[Share | None, Called("adam_beta2 beta2")] = None
     eps: Annotated[Annotated[Number, Field(gt=0)] | None, Called("adam_epsilon")] = None
+    lr_factor: Annotated[Number, Field(gt=0)] = 1.0
     options: dict[str, Any] = field(default_factory=dict)  # The group's other keys.
 
     @property
@@ -244,6 +246,14 @@ class JudgeSettings:
                 "judge.url is not valid. Use the server's base address, such as "
                 "http://127.0.0.1:8000/v1, and put any key in OPENAI_API_KEY."
             )
+
+
+@dataclass(frozen=True, config=_STRICT)
+class EvalSettings:
+    tasks: Annotated[Texts, _TRAINING] = ()
+    include_path: Annotated[Text | None, Mark.IS_PATH] = None
+    limit: Annotated[Count | None, _TRAINING] = None
+    num_fewshot: Annotated[Natural | None, _TRAINING] = None
 
 
 @dataclass(frozen=True, config=_STRICT)
@@ -358,6 +368,7 @@ class Config:
     plan: Annotated[PlanSettings, Mark.PER_LAUNCH, Mark.NO_SETTING]
     plugins: Texts = ()
     judge: Annotated[JudgeSettings, Mark.ONLY_IN_TRAINING] = field(default_factory=JudgeSettings)
+    eval: EvalSettings = field(default_factory=EvalSettings)
     compare: CompareSettings = field(default_factory=CompareSettings)
     iterate: IterateSettings = field(default_factory=IterateSettings)
     # The keys that the command, its file or its presets set. None counts all of them as set.

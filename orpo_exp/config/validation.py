@@ -68,7 +68,7 @@ def _with_options(group: Any, own: set[str]) -> Any:
 def _unset_keys(tree: dict[str, Any]) -> dict[str, Any]:
     """By dotted keys: those that may be unset, and those that their values follow."""
     flat = flatten(tree)
-    causes = ("task", "loss.name", "model.lora.rank")
+    causes = ("task", "loss.name", "model.lora.rank", "optim.lr_factor", "loss.beta_factor")
     return {key: x for key, x in flat.items() if key in causes or follows(key) is not None}
 
 

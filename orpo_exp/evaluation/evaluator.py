@@ -15,11 +15,12 @@ from orpo_exp.data.turns import turn
 from orpo_exp.evaluation.judges import Case, Judge
 from orpo_exp.evaluation.judges.find import judge_identity
 from orpo_exp.evaluation.labels import Labels
-from orpo_exp.evaluation.quality import answer_metrics, describe_answer, final_answer
+from orpo_exp.evaluation.quality import answer_metrics, describe_answer
 from orpo_exp.evaluation.scores import evaluate, retain_nll
 from orpo_exp.inference.generate import Request
+from orpo_exp.storage.answer_lines import final_answer
 from orpo_exp.storage.memo import NO_MEMO, Memo
-from orpo_exp.storage.score_lines import Line
+from orpo_exp.storage.score_lines import Line, suspicion
 from orpo_exp.training.trainer import Trainer
 
 _WORST_PAIRS = 8  # Their text is kept, so that a report needs neither the data nor the tokenizer.
@@ -62,7 +63,7 @@ class Evaluator:
         """`memo` is for the trainer's weights."""
         config, subset = self.config, self.subset
         metrics, lines = evaluate(trainer, subset, self.labels, memo)
-        self._add_worst_texts(lines)
+        self.add_worst_texts(lines, _WORST_PAIRS)
         if (text := self.retained) is not None:
             model = (trainer.layout.scorer, trainer.weights)
             metrics["retain_nll"] = memo.of("nll", text.digest).get(
@@ -76,12 +77,12 @@ class Evaluator:
         answers = memo.get(lambda: self._answers(trainer, step))
         return Measured(metrics | answer_metrics(answers), lines, answers)
 
-    def _add_worst_texts(self, lines: list[Line]) -> None:
+    def add_worst_texts(self, lines: list[Line], count: int) -> None:
         corpus = self.subset.corpus
         pairs = [line for line in lines if line["tokens/chosen"] and line["tokens/rejected"]]
         places = {tuple(corpus.origin(place).values()): place for place in self.subset.places}
-        pairs.sort(key=lambda line: line["logps/chosen"] - line["logps/rejected"])
-        for line in pairs[:_WORST_PAIRS]:
+        pairs.sort(key=suspicion)
+        for line in pairs[:count]:
             example = corpus.example(places[tuple(line[k] for k in ("row", "file") if k in line)])
             line["prompt"] = self._question(example.prompt_ids)
             pair = example.pairs[line.get("pair", 0)]

@@ -10,6 +10,7 @@ from orpo_exp.evaluation.judges.find import judge_identity
 from orpo_exp.evaluation.quality import answer_metrics
 from orpo_exp.parallel import hosts
 from orpo_exp.parallel.stopping import StopRequested
+from orpo_exp.storage.answer_lines import SOUND, faults
 from orpo_exp.storage.memo import NO_MEMO, Memo
 from orpo_exp.storage.run_folder import SAMPLES_FILE, RunFolder, scores_file
 from orpo_exp.storage.score_lines import OUR_KEYS
@@ -68,6 +69,8 @@ class Evaluation(Hook):
             steps = folder.evaluations().keys() - {step}
             earlier = [line for line in folder.read_lines(SAMPLES_FILE) if line["step"] in steps]
             folder.write_lines(SAMPLES_FILE, earlier + answers)
+            at_start = [line for line in earlier if line["step"] == 0]
+            metrics[SOUND] = float(not faults(at_start, answers))
             shown = [{key: line[key] for key in _SHOWN if key in line} for line in answers]
             self.log_table("samples", step, shown)
         if lines:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from orpo_exp.data.reasoning import opens_reasoning, split_reasoning
+from orpo_exp.storage.answer_lines import final_answer
 
 # A word or a phrase, three times in a row.
 _STUTTER = re.compile(r"\b([^\W\d_].{1,80}?)(?:\s+\1(?!\w)){2}", re.DOTALL)
@@ -48,11 +49,6 @@ def describe_answer(
     line["looping"] = is_looping(text, ids, stopped)
     reasoning, final = split_reasoning(text, opens_reasoning(tokenizer.decode(prompt[-16:])))
     return line if final == text else line | {"final_answer": final, "reasoning": reasoning}
-
-
-def final_answer(line: dict[str, Any]) -> str:
-    """What a judge is shown: the answer without its reasoning."""
-    return line.get("final_answer", line["answer"])
 
 
 def answer_metrics(lines: Sequence[dict[str, Any]]) -> dict[str, float]:

@@ -29,6 +29,8 @@ def lineage(folder: RunFolder, step: int) -> list[dict[str, Any]]:
         stage |= {when: summary.unquantised[when] for when in ("before", "after")}
     elif config["model"]["lora"].get("frozen_dtype") in STORED_AS:
         stage["evaluated"] += " (quantised model)"
+    if breakage := folder.breakage(step):
+        stage["warning"] = breakage
     return [*summary.earlier_stages, stage]
 
 
@@ -75,6 +77,7 @@ def model_card(stages: list[dict[str, Any]], model: ModelFolder) -> str:
         loader = "AutoModelForSequenceClassification"
     parts = [
         f"---\n{header.to_yaml()}\n---",
+        *([f"**Warning.** {stages[-1]['warning']}"] if "warning" in stages[-1] else []),
         "# A model tuned with orpo-exp",
         " → ".join([f"`{origin['path']}`", *losses]),
         f"Load this folder with transformers' `{loader}` and `AutoTokenizer`. "

@@ -249,8 +249,8 @@ def _joined(rows: list[Any]) -> Any:
 
 
 def _rounded(count: int) -> int:
-    """Up to one of four sizes in each doubling."""
-    unit = 2 ** max(count.bit_length() - 3, 0)
+    """Up to a power of two, or above 32 to one of four sizes in each doubling."""
+    unit = 2 ** (max(count - 1, 0).bit_length() - (3 if count > 32 else 0))
     return max(1, -(-count // unit) * unit)
 
 

@@ -8,10 +8,11 @@ from orpo_exp.console import warn
 from orpo_exp.data.prompts import Prompt, Prompts
 from orpo_exp.evaluation.judges import Case, Judge, Ranking, Score, outcome
 from orpo_exp.evaluation.judges.find import find_judge
-from orpo_exp.evaluation.quality import answer_metrics, final_answer
+from orpo_exp.evaluation.quality import answer_metrics
 from orpo_exp.jobs.answering import Answerer, Line
 from orpo_exp.jobs.job import Job
-from orpo_exp.reporting.comparison import win_rates
+from orpo_exp.reporting.wins import win_rates
+from orpo_exp.storage.answer_lines import final_answer
 from orpo_exp.storage.run_folder import RunFolder
 
 

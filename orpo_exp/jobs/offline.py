@@ -48,7 +48,7 @@ class OfflineCourse(Course):
         self.config, self.model, self.identity = config, inputs.model, _identity(inputs)
         self.total_steps = train.steps or math.ceil(train.epochs * self.stream.steps_per_epoch)
         self.has_held_out, self.has_test = bool(len(inputs.held_out)), bool(len(inputs.test))
-        self.start_memo = inputs.start_memo(job.memo)
+        self.chat, self.start_memo = inputs.chat, inputs.start_memo(job.memo)
 
     @cached_property
     def layout(self) -> Layout:

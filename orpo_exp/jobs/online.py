@@ -65,7 +65,7 @@ class OnlineCourse(Course):
             start = with_needed_tokens(config, start, template)
         self._start = start = ready_to_train(start)
         config = with_run_defaults(start.config, start.model, not folder.summary.is_training_run)
-        self.config, self.model = config, start.model
+        self.config, self.model, self.chat = config, start.model, start.encoder.chat
         self.answerer = Answerer(replace(job, config=config), start=start)
         self.split = split_prompts(job, self.answerer, prompts.without(self.answerer.refusal))
         self.has_held_out, self.has_test = (bool(own.kept) for own in self.split[1:])
@@ -122,7 +122,7 @@ class OnlineCourse(Course):
         """It is loaded already, since what it reads of the rows is a part of the identity."""
 
     def open(self, **fields: Any) -> None:
-        config, chat = self.config, self.answerer.chat
+        config, chat = self.config, self.chat
         write_base = base_writer(
             self.model,
             chat,

@@ -12,8 +12,10 @@ from typing import Any
 
 from orpo_exp.config.settings import Config, flatten
 from orpo_exp.console import describe, say
+from orpo_exp.data.chat import ChatFormat
 from orpo_exp.errors import Diverged, OrpoError
 from orpo_exp.evaluation.evaluator import Measures
+from orpo_exp.evaluation.harness import Harness, WithTasks
 from orpo_exp.evaluation.held_out import Evaluation
 from orpo_exp.evaluation.judges.find import judge_identity
 from orpo_exp.hf.folder import ModelFolder
@@ -46,6 +48,7 @@ from orpo_exp.types import Weights
 class Course(ABC):
     config: Config  # With every default filled in.
     model: ModelFolder
+    chat: ChatFormat
     total_steps: int
     identity: Identity
     has_held_out: bool
@@ -120,6 +123,9 @@ def _train(job: Job, folder: RunFolder, course: Course, **fields: Any) -> Weight
     # Bad weights must leave no run.
     with explain_out_of_memory(config, layout), hosts.together("loaded"):
         course.load_judge()
+        harness = None
+        if config.eval.tasks:
+            harness = Harness(config.eval, course.model, course.chat.tokenizer)
         start = None if folder.summary.is_training_run else load()
     was_killed = folder.summary.status == Status.RUNNING
     course.open(**fields)
@@ -141,7 +147,10 @@ def _train(job: Job, folder: RunFolder, course: Course, **fields: Any) -> Weight
         folder.rewind(trainer.steps_started)
         if was_killed and in_bucket(folder.path) and config.tracker.kind == "wandb":
             _log_again(folder, tracker)
-        evaluation = Evaluation(course.evaluator(), folder, tracker.log_table, course.start_memo)
+        evaluator = course.evaluator()
+        if harness is not None:
+            evaluator = WithTasks(evaluator, harness, folder)
+        evaluation = Evaluation(evaluator, folder, tracker.log_table, course.start_memo)
         loop = Loop(
             trainer,
             course.steps(trainer),
@@ -231,6 +240,7 @@ def _check_settings(job: Job, course: Course) -> None:
         "train.patience": config.train.patience,
     }
     needs |= {"export.step=best": wanted == "best", "data.retain_path": config.data.retain_path}
+    needs["eval.tasks"] = config.eval.tasks
     for setting in (key for key, is_set in needs.items() if is_set and not course.has_held_out):
         raise OrpoError(
             f"{setting} needs held-out data, and there is none. Raise data.eval_fraction, "

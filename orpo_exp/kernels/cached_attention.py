@@ -78,9 +78,7 @@ def cached_attention(
 
     asking, at = (by_block(_pick(x, readers.block_readers)) for x in (queries, positions))
     each = attend(asking, at, cache.blocks, by_block(readers.block_positions))
-    read = _Part(*(_pick(by_row(x), readers.slot_reads) for x in each))  # [r, s, blocks, h, ...]
-    is_read = (readers.slot_reads >= 0)[..., None, None]
-    blocks = _merge(read._replace(peak=jnp.where(is_read, read.peak, -jnp.inf)))
+    blocks = _merge_blocks(_Part(*map(by_row, each)), readers)
 
     parts = zip(map(by_row, own), trunk, blocks, strict=True)
     whole = _merge(_Part(*(jnp.stack(x, axis=2) for x in parts)))
@@ -122,6 +120,17 @@ def _merge(parts: _Part) -> _Part:
     peak = parts.peak.max(axis=2, initial=HIDDEN)
     fade = jnp.exp(parts.peak - peak[:, :, None])
     return _Part(peak, (fade * parts.total).sum(axis=2), (fade * parts.mixed).sum(axis=2))
+
+
+def _merge_blocks(parts: _Part, readers: Readers) -> _Part:
+    """From what each reader found in each block, [r, n * m, ...], to the slots, [r, s, ...]."""
+    is_read = (readers.slot_reads >= 0)[..., None, None]
+    peaks = jnp.where(is_read, _pick(parts.peak, readers.slot_reads), HIDDEN)
+    peak, owners = peaks.max(axis=2), jnp.reshape(readers.block_readers, (len(peaks), -1))
+    fade = jnp.exp(jnp.minimum(parts.peak - _pick(peak, owners), 0))
+    # A product adds them up, because a gather is slow on a CPU, and a scatter on a GPU varies.
+    is_own = (owners[:, None] == jnp.arange(peak.shape[1])[:, None]).astype(jnp.float32)
+    return _Part(peak, *(matmul("rsn,rnhd->rshd", is_own, fade * x) for x in parts[1:]))
 
 
 def _pick(x: jax.Array, places: Array) -> jax.Array:

@@ -1,7 +1,6 @@
 // Draws the report's charts with Plotly, which the page carries compressed.
-"use strict";
 
-const { runs, figures } = JSON.parse(document.getElementById("figures").textContent);
+const { runs, figures } = JSON.parse(document.getElementById("figures")?.textContent ?? "{}");
 const boxes = [...document.querySelectorAll(".legend input")];
 const slider = document.getElementById("smoothing");
 const inView = new Set();
@@ -17,36 +16,53 @@ function smooth(values, weight) {
   return values.map((value) => (sum = sum * weight + value) / (total = total * weight + 1));
 }
 
-function curve(trace, weight) {
+// A setting's line, after the band between its lowest and highest seed.
+function curve({ low, high, of, ...trace }, weight) {
   const run = runs[trace.meta];
-  return {
+  const visible = boxes[trace.meta]?.checked ?? true;
+  const kind = [low && "mean of seeds", of > 1 && `mean of ${of} steps`].filter(Boolean).join(", ");
+  const value = weight ? "<b>%{customdata:.4~g}</b> at step %{x}, smoothed %{y}" : "<b>%{y}</b> at step %{x}";
+  const line = {
     ...trace,
     y: smooth(trace.y, weight),
+    customdata: trace.y,
     name: asText(run.name),
     meta: run.lines.map(asText).join("<br>"),
-    visible: boxes[trace.meta]?.checked ?? true,
+    visible,
     line: { color: run.colour, width: 1.6, dash: run.is_pruned ? "dot" : "solid" },
     marker: { size: 5 },
-    hovertemplate: "<b>%{y}</b> at step %{x}<br>%{meta}<extra></extra>",
+    hovertemplate: `${value}${kind && ` (${kind})`}<br>%{meta}<extra></extra>`,
   };
+  if (!low) return [line];
+  const x = [...trace.x, ...[...trace.x].reverse()];
+  const y = [...smooth(high, weight), ...smooth(low, weight).reverse()];
+  const band = { x, y, visible, mode: "none", fill: "toself", fillcolor: `${run.colour}30`, hoverinfo: "skip" };
+  return [band, line];
 }
 
-// Only charts in view are drawn, so that a long page answers at once.
-function draw() {
-  const controls = JSON.stringify([slider?.value, boxes.map((box) => box.checked)]);
-  for (const chart of inView) {
+// Charts in view are drawn first, so that a long page answers at once.
+function draw(charts = inView) {
+  const style = getComputedStyle(document.documentElement);
+  const [text, grid] = ["--soft", "--line"].map((name) => style.getPropertyValue(name).trim());
+  const controls = JSON.stringify([slider?.value, boxes.map((box) => box.checked), text]);
+  for (const chart of charts) {
     if (drawn.get(chart) === controls) continue;
     drawn.set(chart, controls);
     const { data, layout, smooths } = figures[chart.dataset.figure];
     const weight = smooths ? Number(slider.value) : 0;
-    const axis = { automargin: true, zeroline: false, gridcolor: "#edf0f3", exponentformat: "e" };
+    // On a phone, a swipe must scroll the page and not zoom the chart.
+    const fixedrange = matchMedia("(pointer: coarse), (max-width: 700px)").matches;
+    const axis = { automargin: true, zeroline: false, gridcolor: grid, exponentformat: "e", fixedrange };
     Plotly.react(
       chart,
-      data.map((trace) => ("meta" in trace ? curve(trace, weight) : trace)),
+      data.flatMap((trace) => ("meta" in trace ? curve(trace, weight) : [trace])),
       {
         margin: { l: 10, r: 8, t: 8, b: 10 },
-        font: { family: "system-ui, sans-serif", size: 11, color: "#56606b" },
+        font: { family: "system-ui, sans-serif", size: 11, color: text },
+        paper_bgcolor: "rgba(0,0,0,0)",
+        plot_bgcolor: "rgba(0,0,0,0)",
         hovermode: "closest",
+        dragmode: fixedrange ? false : "zoom",
         showlegend: false,
         uirevision: "kept",
         ...layout,
@@ -71,8 +87,12 @@ async function start() {
     draw();
   };
   const observer = new IntersectionObserver(watch, { rootMargin: "300px" });
-  for (const chart of document.querySelectorAll(".chart")) observer.observe(chart);
-  document.addEventListener("input", () => requestAnimationFrame(draw));
+  const charts = document.querySelectorAll(".chart");
+  for (const chart of charts) observer.observe(chart);
+  addEventListener("beforeprint", () => draw(charts));
+  matchMedia("print").addEventListener("change", () => draw(charts));
+  matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => draw());
+  document.addEventListener("input", () => requestAnimationFrame(() => draw()));
   for (const button of document.querySelectorAll("button[data-first]")) {
     button.addEventListener("click", () => {
       boxes.forEach((box, place) => (box.checked = place < Number(button.dataset.first)));
@@ -81,4 +101,4 @@ async function start() {
   }
 }
 
-start();
+if (figures) start();

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from orpo_exp.reporting.metric import Metric
 from orpo_exp.reporting.ranking import Leaderboard
 from orpo_exp.reporting.runs import Run, logps
 from orpo_exp.storage.score_lines import log_odds
@@ -34,27 +35,37 @@ class Scripts(NamedTuple):
 
 @cache
 def scripts() -> Scripts:
-    ours = Path(__file__).with_name("charts.js").read_bytes().replace(b"\r", b"")
+    files = (Path(__file__).with_name(name) for name in ("tables.js", "charts.js"))
+    ours = b"\n".join(file.read_bytes() for file in files).replace(b"\r", b"")
     library = (resources.files("plotly") / "package_data" / "plotly.min.js").read_bytes()
     digests = (base64.b64encode(hashlib.sha256(text).digest()).decode() for text in (ours, library))
     packed = base64.b64encode(gzip.compress(library, 6, mtime=0)).decode()
     return Scripts(ours.decode(), packed, " ".join(f"'sha256-{digest}'" for digest in digests))
 
 
-def curves(runs: Sequence[Run], split: str, name: str) -> Figure | None:
-    """One metric of every run. A trace's `meta` is its run's place."""
+def curves(settings: Sequence[Sequence[Run]], split: str, name: str) -> Figure | None:
+    """One metric's mean over each setting's seeds. A trace's `meta` is its setting's place."""
     traces = []
-    for place, run in enumerate(runs):
-        if len(points := run.curve(split, name)):
-            starts = np.arange(0, len(points), -(-len(points) * len(runs) // _MOST_POINTS))
-            sizes = np.diff([*starts, len(points)])
-            means = np.add.reduceat(points[:, 1], starts) / sizes
-            steps = points[starts + sizes - 1, 0].astype(int)
-            mode = "lines+markers" if len(steps) <= 12 else "lines"
-            traces.append({"meta": place, "x": steps.tolist(), "y": _short(means), "mode": mode})
+    for place, runs in enumerate(settings):
+        each = [dict(run.curve(split, name).tolist()) for run in runs]
+        if not (steps := sorted({step for own in each for step in own})):
+            continue
+        values = np.array([[own.get(step, np.nan) for step in steps] for own in each])
+        starts = np.arange(0, len(steps), -(-len(steps) * len(settings) // _MOST_POINTS))
+        sizes = np.diff([*starts, len(steps)])
+        mean, low, high = (
+            _short(np.add.reduceat(over_seeds(values, axis=0), starts) / sizes)
+            for over_seeds in (np.nanmean, np.nanmin, np.nanmax)
+        )
+        ends = np.array(steps, int)[starts + sizes - 1].tolist()
+        mode = "lines+markers" if len(ends) <= 12 else "lines"
+        band = {"low": low, "high": high} if len(runs) > 1 else {}
+        traces.append(
+            {"meta": place, "x": ends, "y": mean, "mode": mode, "of": int(sizes[0])} | band
+        )
     if not traces:
         return None
-    form = {"tickformat": ".0%", "hoverformat": ".1%"} if "accurac" in name else {}
+    form = {"tickformat": ".0%", "hoverformat": ".1%"} if Metric(name).is_share else {}
     layout = {"xaxis": {"title": {"text": "step"}}, "yaxis": {"hoverformat": ".4~g"} | form}
     # The best is drawn last, and so on top.
     return {"data": traces[::-1], "layout": layout, "smooths": split == "train"}

@@ -1,99 +1,19 @@
-"""Two models' answers to the same prompts: the figures, and their report."""
+"""A comparison of two models' answers, in the terminal and as a page."""
 
+from collections import Counter
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from orpo_exp.console import say, warn
-from orpo_exp.reporting import statistics
 from orpo_exp.reporting.findings import Finding, of_answers
 from orpo_exp.reporting.page import fill
 from orpo_exp.reporting.tables import write_rows
+from orpo_exp.reporting.wins import RATES, Figures, remarks, verdict
 from orpo_exp.reporting.write import REPORT_FILE
 from orpo_exp.storage.paths import write_text
 from orpo_exp.storage.run_folder import RunFolder
 
-Figures = dict[str, Any]
-_SHOWN = 500  # The page stays quick, and the files have them all.
-_RATES = [
-    f"{rate}{end}"
-    for rate in ("win_rate", "length_controlled_win_rate")
-    for end in ("", "_low", "_high")
-]
-
-
-def win_rates(lines: list[dict[str, Any]], length_gaps: list[int]) -> Figures:
-    """Of the prompts that the model was not trained on, or of all where there are none such.
-
-    Each rate is None unless most of those prompts got a verdict that holds in both orders.
-    """
-    is_seen = np.array([line["seen"] for line in lines])
-    counted = np.flatnonzero(is_seen if is_seen.all() else ~is_seen)
-    judged = [at for at in counted if lines[at]["outcome"] is not None]
-    outcomes = np.array([lines[at]["outcome"] for at in judged])
-    contradicted = sum(lines[at]["contradicted"] for at in judged)
-    found: Figures = {
-        "prompts": len(lines),
-        "seen_prompts": int(is_seen.sum()),
-        "unjudged": len(counted) - len(judged),
-        "contradicted": contradicted,
-        "wins": int((outcomes == 1).sum()),
-        "ties": int((outcomes == 0.5).sum()) - contradicted,
-        "losses": int((outcomes == 0).sum()),
-    }
-    if seen := [x["outcome"] for x in lines if x["seen"] and x["outcome"] is not None]:
-        found["seen_win_rate"] = float(np.mean(seen))
-    if 2 * (len(judged) - contradicted) < len(counted):
-        return found | dict.fromkeys(_RATES)
-    controlled = statistics.length_controlled(outcomes, np.array(length_gaps)[judged])
-    return found | dict(zip(_RATES, (*statistics.win_rate(outcomes), *controlled), strict=True))
-
-
-def verdict(figures: Figures) -> str:
-    if figures["win_rate"] is None:
-        if figures.get("contradicted"):
-            return (
-                "There is no win rate: the judge's verdict changed with the answers' order on "
-                f"{figures['contradicted']:,} prompts, and so contradicted itself. Use another."
-            )
-        if figures["wins"] + figures["ties"] + figures["losses"]:
-            return "There is no win rate, because most prompts got no verdict."
-        return "No judge gave a verdict, so there is no win rate."
-    rate, low, high, controlled = (figures[name] for name in _RATES[:4])
-    interval = [figures[name] for name in _RATES[4:] if name in figures]
-    rates = f"{rate:.1%} ({low:.1%} to {high:.1%}), and {controlled:.1%} at equal length"
-    if interval:
-        rates += " ({:.1%} to {:.1%})".format(*interval)
-    if figures.get("seen_prompts") == figures["prompts"]:
-        return (
-            "There is no verdict, because the model was trained on every prompt. "
-            f"On those it wins {rates}."
-        )
-    word = "within chance of"
-    if figures["win_rate_low"] > 0.5 or figures["win_rate_high"] < 0.5:
-        word = "better than" if figures["win_rate"] > 0.5 else "worse than"
-    return f"The model is {word} its baseline: it wins {rates}."
-
-
-def remarks(figures: Figures) -> list[str]:
-    """On the prompts that are counted apart."""
-    found, seen = [], figures.get("seen_prompts") or 0
-    if 0 < seen < figures["prompts"]:
-        own = (
-            f" (it wins {figures['seen_win_rate']:.1%} of them)"
-            if "seen_win_rate" in figures
-            else ""
-        )
-        found.append(f"{seen:,} prompts that the model was trained on are left out{own}.")
-    if figures["unjudged"]:
-        found.append(f"{figures['unjudged']:,} prompts got no readable verdict, and are left out.")
-    if figures.get("contradicted") and figures["win_rate"] is not None:
-        found.append(
-            f"On {figures['contradicted']:,} prompts the verdict changed with the answers' order. "
-            "Each counts as half a win."
-        )
-    return found
+_SHOWN = 500  # Of each outcome. The page stays quick, and the files have them all.
 
 
 def print_comparison(figures: Figures, has_judge: bool) -> None:
@@ -107,7 +27,7 @@ def print_comparison(figures: Figures, has_judge: bool) -> None:
 
 
 def _findings(figures: Figures) -> list[Finding]:
-    rates = {name: figures[name] for name in _RATES if figures.get(name) is not None}
+    rates = {name: figures[name] for name in RATES if figures.get(name) is not None}
     return list(of_answers(figures["baseline_answers"], figures["answers"] | rates))
 
 
@@ -131,8 +51,21 @@ def write_comparison(folder: RunFolder, lines: list[dict[str, Any]]) -> None:
     write_comparison_report(folder, lines)
 
 
+def _shown(lines: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The first of each outcome, so that a filter finds the losses of a long comparison too."""
+    counts, shown = Counter[Any](), []
+    for line in lines:
+        counts[line["outcome"]] += 1
+        if counts[line["outcome"]] <= _SHOWN:
+            shown.append(line)
+    return shown
+
+
 def write_comparison_report(folder: RunFolder, lines: list[dict[str, Any]]) -> None:
     figures, rounds = folder.summary.as_dict(), folder.summary.rounds
+    if "wins_over_empty" not in figures:  # An earlier release didn't count them.
+        won = (x for x in lines if x["outcome"] == 1 and not x.get("seen"))
+        figures["wins_over_empty"] = sum(not line["baseline"].strip() for line in won)
     start = folder.summary.model.path
     page = fill(
         "comparison.html",
@@ -141,7 +74,7 @@ def write_comparison_report(folder: RunFolder, lines: list[dict[str, Any]]) -> N
         remarks=remarks(figures),
         figures=figures,
         findings=_findings(figures),
-        lines=lines[:_SHOWN],
+        lines=_shown(lines),
         rounds=rounds,
         model=f"Round {len(rounds)}" if rounds else start,
         baseline=start if rounds else figures["baseline"]["path"],

@@ -4,6 +4,7 @@ from textwrap import shorten
 
 from orpo_exp.console import say, warn
 from orpo_exp.reporting.findings import of_answers
+from orpo_exp.reporting.regressions import changes
 from orpo_exp.reporting.runs import Run
 from orpo_exp.storage.run_folder import RunFolder
 
@@ -11,6 +12,8 @@ from orpo_exp.storage.run_folder import RunFolder
 def print_outcome(folder: RunFolder) -> None:
     summary, run = folder.summary, Run(folder)
     held = summary.split.evaluated.replace(" ", "-").capitalize()
+    if breakage := folder.breakage(run.step or 0):
+        say(f"\nWarning: {breakage}")
     if stop := summary.stopped_early:
         say(f"\nFinished early, after {stop.step} of {summary.total_steps} steps: {stop.reason}.")
     else:
@@ -36,6 +39,9 @@ def print_outcome(folder: RunFolder) -> None:
         for name, title in (("answers/reward", "Judge's reward"), ("retain_nll", "Retained NLL")):
             if before.get(name) is not None and after.get(name) is not None:
                 say(f"{title}: {before[name]:.3f} before, {after[name]:.3f} after")
+        for change in changes([run]):
+            if change.name.startswith("tasks/") or change.is_regression:
+                say(str(change))
         for title, text in of_answers(before, after):
             warn(f"{title.lower()}. {text}")
     if summary.test:

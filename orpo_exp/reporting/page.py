@@ -1,21 +1,31 @@
 """`report.html`: one page that needs no network."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain, repeat
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 import jinja2
+import numpy as np
 
-from orpo_exp.reporting import charts
+from orpo_exp.errors import OrpoError
+from orpo_exp.reporting import charts, statistics
 from orpo_exp.reporting.findings import findings
 from orpo_exp.reporting.ranking import Leaderboard
-from orpo_exp.reporting.runs import Run
-from orpo_exp.reporting.tables import swept_value
-from orpo_exp.reporting.verdict import notes, verdict
+from orpo_exp.reporting.regressions import changes
+from orpo_exp.reporting.runs import Run, logps, prompts_of
+from orpo_exp.reporting.statistics import Estimate
+from orpo_exp.reporting.tables import setting_cells
+from orpo_exp.reporting.verdict import Verdict, change_of, notes, verdict
+from orpo_exp.reporting.wins import verdict as win_rate_verdict
+from orpo_exp.storage.run_folder import SWEEP_FILE, RunFolder, read_versioned
+from orpo_exp.storage.score_lines import CATEGORY, suspicion, weights_of
 from orpo_exp.storage.summary import Status
 
 _COMPARED = 3  # The settings whose answers stand side by side.
+_SHOWN_ANSWERS, _SHOWN_CHARACTERS = 12, 800
 _CURVES = {
     "eval": {
         "pair_accuracy": "Accuracy",
@@ -23,8 +33,15 @@ _CURVES = {
         "nll_loss": "NLL",
         "logps/chosen": "Chosen log-probability",
         "logps/rejected": "Rejected log-probability",
+        "rewards/chosen": "Chosen reward",
+        "rewards/rejected": "Rejected reward",
         "rewards/margins": "Reward margin",
+        "rewards/accuracies": "Reward accuracy",
         "kl": "KL from the reference",
+        "win_rate": "Win rate against the start",
+        "length_controlled_win_rate": "Win rate at equal length",
+        "kl_from_start": "Distance from the start",
+        "answers/distinct": "Answers that differ",
         "classification_accuracy": "Classification accuracy",
         "answers/reward": "Judge's reward",
         "answers/stopped": "Answers that stop",
@@ -33,6 +50,12 @@ _CURVES = {
         "retain_nll": "NLL of the text to retain",
     },
     "train": {
+        "answers/reward": "Judge's reward",
+        "answers/tokens": "Answers' tokens",
+        "answers/stopped": "Answers that stop",
+        "answers/distinct": "Answers that differ",
+        "answers/length_correlation": "Reward's correlation with length",
+        "groups_tied": "Groups that tie",
         "rewards/chosen": "Chosen reward",
         "rewards/rejected": "Rejected reward",
         "rewards/margins": "Reward margin",
@@ -47,68 +70,134 @@ _CURVES = {
 }
 
 
+class Curve(NamedTuple):
+    split: str
+    key: str  # Among the figures.
+    caption: str
+    note: str
+
+
+class Parent(NamedTuple):
+    """The sweep or the rounds that a run belongs to."""
+
+    name: str
+    part: str
+    settings: str
+
+
 def render(title: str, board: Leaderboard, kind: str, has_charts: bool) -> str:
     """`kind` is what the folder holds: a "run", a "sweep", or a "folder" of separate runs."""
     runs = [standing.run for standing in board.standings]
+    groups = [[standing.run for standing in setting.standings] for setting in board.settings]
     # A diverged trial's values would flatten every other curve.
-    shown = [run for run in runs if run.status != Status.DIVERGED] or runs
-    palette, colours = chain(charts.COLOURS, repeat(charts.GREY)), dict[Run, str]()
-    for setting, colour in zip(board.settings, palette, strict=False):
-        colours |= {s.run: colour for s in setting.standings if s.run in shown}
-    shown = list(colours)
-    best, figures = shown[0], {}
+    steady = ([run for run in own if run.status != Status.DIVERGED] for own in groups)
+    groups = [own for own in steady if own] or groups
+    palette = chain(charts.COLOURS, repeat(charts.GREY))
+    colours = {run: colour for own, colour in zip(groups, palette, strict=False) for run in own}
+    best, figures, curves = groups[0][0], dict[str, Any](), []
     if has_charts:
-        figures = {
-            f"{split}/{name}": charts.curves(shown, split, name)
-            for split, names in _CURVES.items()
-            for name in names
-        }
+        for curve, figure in _curves(groups):
+            curves.append(curve)
+            figures[curve.key] = figure
         figures["heat_map"] = charts.heat_map(board)
         figures["histogram"] = charts.margin_histogram(best, colours[best])
-    figures = {name: figure for name, figure in figures.items() if figure}
-    top = [setting.standings[0].run for setting in board.settings if setting.standings[0].rank]
+    top = [setting.runs[0] for setting in board.settings if setting.runs]
+    parent = _parent(best) if kind == "run" else None
     return fill(
         "page.html",
         title=title,
         kind=kind,
         has_charts=has_charts,
         is_sweep=kind != "run",
+        is_evaluation=kind == "run" and best.summary.task == "eval",
+        parent=parent,
         board=board,
-        verdict=verdict(board) if board.winner or kind != "run" else None,
+        settings=setting_cells(board),
+        verdict=verdict(board) if kind != "run" else _own_verdict(board, parent),
         notes=notes(board),
+        changes=changes(board.settings[0].runs or [best]),
         best=best,
         held=best.summary.split.evaluated.replace(" ", "-").capitalize(),
         start=best.start.metrics,
         colours=colours,
-        titles=_CURVES,
-        figures=figures,
-        traces=[_trace(run, colours[run]) for run in shown],
-        scripts=charts.scripts() if figures else None,
+        curves=curves,
+        figures={name: figure for name, figure in figures.items() if figure},
+        traces=[_trace(own, colours[own[0]]) for own in groups],
+        scripts=charts.scripts(),
         links={run: link for run in runs if kind != "run" and (link := _link(run))},
         findings=_by_title(runs),
         answers=_side_by_side(top[:_COMPARED] or [best]),
-        worst=sorted(
-            (line for line in best.after.values() if "prompt" in line),
-            key=lambda line: line["logps/chosen"] - line["logps/rejected"],
-        ),
+        worst=sorted((line for line in best.after.values() if "prompt" in line), key=suspicion),
         categories=_categories(best),
-        swept_value=swept_value,
     )
 
 
-def _categories(run: Run) -> list[tuple[str, float | None, float]]:
-    """Each one's name, and its accuracy before and after."""
-    return [
-        (name.partition("/")[2].removesuffix("/pair_accuracy"), run.start.metrics.get(name), value)
-        for name, value in run.held_out.items()
-        if name.startswith("categories/") and name.endswith("/pair_accuracy") and value is not None
-    ]
+def _parent(run: Run) -> Parent | None:
+    above = run.folder.path.parent
+    with suppress(OrpoError):
+        for trial in read_versioned(above / SWEEP_FILE).get("trials", ()):
+            if trial["name"] == run.name:
+                own = Run(run.folder, trial["swept"])
+                settings = (f"{key.lstrip('+')}={own.swept_value(key)}" for key in own.swept)
+                return Parent(above.name, "A trial", " ".join(settings))
+        if run.name.startswith("round_") and RunFolder(above).summary.task == "iterate":
+            return Parent(above.name, "A round", "")
+    return None
 
 
-def _trace(run: Run, colour: str) -> dict[str, Any]:
-    lines = [run.name, *(f"{key}={swept_value(run, key)}" for key in run.swept)]
-    about = {"colour": colour, "is_pruned": run.status == Status.PRUNED}
-    return about | {"name": run.name, "lines": lines}
+def _own_verdict(board: Leaderboard, parent: Parent | None) -> Verdict | None:
+    """A trial alone knows nothing of the luck of its siblings, so it claims no gain."""
+    run = board.standings[0].run
+    if figures := run.summary.comparison:
+        return Verdict(win_rate_verdict(figures), ["The baseline is the first round's start."])
+    if run.summary.task == "eval":
+        worse = [f"It got worse at {own}." for own in changes([run]) if own.is_regression]
+        return Verdict(worse[0], worse[1:]) if worse else None
+    if not board.ranked:
+        return None
+    if parent is None or run.faults:
+        return verdict(board)
+    change = change_of(
+        board, board.starts[0][1].value if board.starts else None, board.settings[0].mean
+    )
+    return Verdict(f"The verdict is in the report of {parent.name}.", [f"In this trial, {change}."])
+
+
+def _curves(groups: list[list[Run]]) -> Iterator[tuple[Curve, charts.Figure]]:
+    """Figures that mean something else under another loss or scope get a chart of their own."""
+    tasks = [name for name in groups[0][0].held_out if name.startswith("tasks/")]
+    for split, names in _CURVES.items():
+        for name, caption in (names | dict.fromkeys(tasks, "Task")).items():
+            apart = "loss.nll_scope" if name == "nll_loss" else None
+            if name == "loss" or name.startswith("rewards/"):
+                apart = "loss.name"
+            kinds = [own[0].config.get(apart or "") for own in groups]
+            for kind in dict.fromkeys(kinds):
+                alike = [own if x == kind else [] for own, x in zip(groups, kinds, strict=True)]
+                suffix = f" {apart}={kind}" if len(set(kinds)) > 1 else ""
+                if figure := charts.curves(alike, split, name):
+                    yield Curve(split, f"{split}/{name}{suffix}", caption, name + suffix), figure
+
+
+def _categories(run: Run) -> list[tuple[str, int, float | None, Estimate]]:
+    """Each one's name, its pairs, and its accuracy before and after."""
+    found, lines = [], list(run.after.items())
+    for name in run.held_out:
+        if name.startswith("categories/") and name.endswith("/pair_accuracy"):
+            label = name.partition("/")[2].removesuffix("/pair_accuracy")
+            if keys := [key for key, line in lines if str(line.get(CATEGORY)) == label]:
+                own, weights = logps(run.after, keys), weights_of(map(run.after.__getitem__, keys))
+                hits, prompts = own[:, 0] > own[:, 1], prompts_of(run.after, keys)
+                after = statistics.share(hits, prompts, np.array(weights))
+                found.append((label, len(keys), run.start.metrics.get(name), after))
+    return found
+
+
+def _trace(runs: list[Run], colour: str) -> dict[str, Any]:
+    """Of one setting."""
+    first, names = runs[0], ", ".join(run.name for run in runs)
+    about = {"colour": colour, "is_pruned": first.status == Status.PRUNED}
+    return about | {"name": names, "lines": list(filter(None, [names, first.setting_label]))}
 
 
 def _link(run: Run) -> str | None:
@@ -125,7 +214,7 @@ def _side_by_side(runs: list[Run]) -> dict[str, Any]:
         for run in runs[:1]
         for x in run.samples
     ]
-    return {"runs": runs, "rows": rows}
+    return {"runs": runs, "rows": rows[:_SHOWN_ANSWERS], "count": len(rows)}
 
 
 def fill(template: str, **values: Any) -> str:
@@ -133,7 +222,16 @@ def fill(template: str, **values: Any) -> str:
     environment = jinja2.Environment(
         loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
+    environment.filters["shortened"] = _shortened
     return environment.get_template(template).render(**values)
+
+
+def _shortened(text: str) -> str:
+    """A long text keeps both its ends, and says what it lost."""
+    half = _SHOWN_CHARACTERS // 2
+    if len(text) <= _SHOWN_CHARACTERS + 100:
+        return text
+    return f"{text[:half]}\n[… {len(text) - 2 * half:,} more characters …]\n{text[-half:]}"
 
 
 def _by_title(runs: list[Run]) -> dict[str, tuple[str, list[str]]]:

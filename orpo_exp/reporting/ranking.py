@@ -6,15 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from orpo_exp.reporting import statistics
+from orpo_exp.reporting import seeds, statistics
 from orpo_exp.reporting.findings import chosen_fell, loops
-from orpo_exp.reporting.metric import ACCURACY, Metric
+from orpo_exp.reporting.metric import ACCURACY, REWARD, Metric
 from orpo_exp.reporting.runs import SEED, Evidence, PairKey, Run, logps, prompts_of
-from orpo_exp.reporting.statistics import Estimate
+from orpo_exp.reporting.statistics import LEVEL, Estimate
 from orpo_exp.storage.score_lines import log_odds, weights_of
 from orpo_exp.storage.summary import Status
 
 SCORED = (Status.FINISHED, Status.PRUNED, Status.PAUSED)
+# One-sided. A best setting must pass it against every other, so it needs no division by their
+# number (Hung and Fithian, 2019). It is below 2.5%, since a few seeds make the test approximate.
+_LEAD_LEVEL = 0.02
 
 
 @dataclass
@@ -40,9 +43,19 @@ class Standing:
 
 @dataclass
 class Setting:
-    """Trials that differ in their seed alone."""
+    """Trials that differ in their seed alone. Settings are what a sweep compares."""
 
-    standings: list[Standing]
+    standings: list[Standing]  # Best first.
+    label: str = ""
+    rank: int | None = None
+    interval: Estimate | None = None
+    beats_start: bool | None = None  # None where there is nothing to test.
+    tied_with_best: bool = False
+
+    @property
+    def runs(self) -> list[Run]:
+        """Those that have a rank."""
+        return [standing.run for standing in self.standings if standing.rank]
 
     @property
     def values(self) -> list[float]:
@@ -62,22 +75,49 @@ class Setting:
     def sd(self) -> float | None:
         return stdev(self.values) if len(self.values) > 1 else None
 
+    @property
+    def faults(self) -> list[str]:
+        """A setting that broke with one seed may break with the next."""
+        scored = (s.run for s in self.standings if s.run.status in SCORED)
+        return next((run.faults for run in scored if run.faults), [])
+
+    @property
+    def sound(self) -> bool:
+        return not self.faults
+
+    def mean_of(self, metric: Metric) -> float | None:
+        if not self.runs:
+            return None
+        values, sizes = metric.by_prompt([run.end for run in self.runs])
+        return float(values.mean(axis=0).sum() / sizes.sum()) if len(sizes) else None
+
 
 @dataclass
 class Leaderboard:
-    standings: list[Standing]  # Best first, and then those that have no rank.
+    settings: list[Setting]  # Best first, and then those that have no rank.
+    standings: list[Standing]  # The same for the trials.
     metric: Metric
     starts: list[tuple[Run, Figures]]  # Each starting model, by a run that began from it.
     pairs: int  # How many all ranked runs held out.
     has_seeds: bool
 
     @property
+    def winners(self) -> list[Run]:
+        """The trials of the first setting, if that is sound."""
+        return self.settings[0].runs if self.settings[0].sound else []
+
+    @property
     def winner(self) -> Run | None:
-        return self.standings[0].run if self.standings[0].rank else None
+        return next(iter(self.winners), None)
 
     @property
     def ranked(self) -> list[Standing]:
         return [standing for standing in self.standings if standing.rank]
+
+    @property
+    def rivals(self) -> list[Setting]:
+        """The sound settings that were ranked after the first."""
+        return [setting for setting in self.settings[1:] if setting.rank and setting.sound]
 
     @property
     def keys(self) -> list[str]:
@@ -88,12 +128,22 @@ class Leaderboard:
         return [key for key in self.keys if key.lstrip("+") != SEED]
 
     @property
-    def settings(self) -> list[Setting]:
-        """Best first."""
-        return _settings(self.standings, self.has_seeds)
+    def compares_losses(self) -> bool:
+        """By accuracy, which some losses train for more directly than others."""
+        losses = {standing.run.config.get("loss.name") for standing in self.ranked}
+        return len(losses) > 1 and self.metric.name == ACCURACY
 
 
-def rank(runs: list[Run], metric: Metric = Metric()) -> Leaderboard:  # noqa: B008
+def default_metric(runs: list[Run]) -> Metric:
+    """A judge's verdict favours no loss. A lone run is tested on its pairs, which are more."""
+    scored = [run.held_out for run in runs if run.status in SCORED and run.held_out]
+    is_judged = any(REWARD in own or "answers/unjudged" in own for own in scored)
+    has_pairs = any(ACCURACY in own for own in scored)
+    return Metric(REWARD if is_judged and (len(runs) > 1 or not has_pairs) else ACCURACY)
+
+
+def rank(runs: list[Run], metric: Metric | None = None) -> Leaderboard:
+    metric = metric or default_metric(runs)
     has_seeds = any(key.lstrip("+") == SEED for run in runs for key in run.swept)
     standings = [Standing(run, chosen_fell=chosen_fell(run)) for run in runs]
     finished = [run for run in runs if run.status == Status.FINISHED and run.after]
@@ -102,8 +152,7 @@ def rank(runs: list[Run], metric: Metric = Metric()) -> Leaderboard:  # noqa: B0
     for standing in (s for s in standings if s.run.status in SCORED):
         run = standing.run
         standing.figures = _figures(run.end, shared, metric, run in finished)
-        is_held_out = not run.summary.split.eval_was_trained_on
-        if is_held_out and run.step and len(gains := metric.gains(run.start, run.end)):
+        if _can_test(run) and len(gains := metric.gains(run.start, run.end)):
             standing.beats_start = statistics.is_gain(gains, tries)
 
     def merit(standing: Standing) -> tuple[float, float]:
@@ -114,9 +163,10 @@ def rank(runs: list[Run], metric: Metric = Metric()) -> Leaderboard:  # noqa: B0
         return standing.run.status == Status.FINISHED and standing.figures.value is not None
 
     def setting_merit(setting: Setting) -> tuple[Any, ...]:
-        """A setting that some seeds didn't survive comes after those that all did."""
+        """A setting that some seeds didn't survive comes after the sound ones that all did."""
         merits = [merit(s) for s in setting.standings if is_ranked(s)]
-        return len(merits) == len(setting.standings), *map(fmean, zip(*merits, strict=True))
+        is_whole = len(merits) == len(setting.standings)
+        return setting.sound, is_whole, *map(fmean, zip(*merits, strict=True))
 
     def progress(standing: Standing) -> tuple[Any, ...]:
         run = standing.run
@@ -135,7 +185,45 @@ def rank(runs: list[Run], metric: Metric = Metric()) -> Leaderboard:  # noqa: B0
     rest = sorted((s for s in standings if not s.rank), key=progress, reverse=True)
     firsts = {s.run.summary.model.fingerprint: s.run for s in reversed(ranked) if s.run.step}
     starts = [(run, _figures(run.start, shared, metric, False)) for run in firsts.values()]
-    return Leaderboard(ranked + rest, metric, starts, len(shared), has_seeds)
+    settings = _settings(ranked + rest, has_seeds)
+    _test_settings(settings, metric)
+    return Leaderboard(settings, ranked + rest, metric, starts, len(shared), has_seeds)
+
+
+def _test_settings(settings: list[Setting], metric: Metric) -> None:
+    ranked = [setting for setting in settings if setting.runs]
+    tries = sum(max(_tries(s.run) for s in setting.standings) for setting in settings)
+    ends = [[run.end for run in setting.runs] for setting in ranked]
+    tables = [metric.by_prompt(own) for own in ends]
+    sound = [x for (x, _), setting in zip(tables, ranked, strict=True) if setting.sound and x.size]
+    pooled = seeds.seed_spread(sound)
+    for place, (setting, own, table) in enumerate(zip(ranked, ends, tables, strict=True), 1):
+        first, setting.rank = setting.runs[0], place
+        setting.interval = _interval(setting, metric, *table)
+        if _can_test(first) and (chance := metric.chance_of_lead(own, [first.start])) is not None:
+            setting.beats_start = chance < LEVEL / 2 / tries
+        chances = (metric.chance_of_lead(*x, pooled) for x in ((ends[0], own), (own, ends[0])))
+        differs = any(chance is not None and chance < _LEAD_LEVEL for chance in chances)
+        setting.tied_with_best = not differs or first.summary.split.eval_was_trained_on
+
+
+def _interval(
+    setting: Setting, metric: Metric, values: np.ndarray, sizes: np.ndarray
+) -> Estimate | None:
+    mean, each = setting.mean or 0.0, np.array(setting.values)
+    if metric.tested != metric or not values.size:  # Only the seeds are known to vary.
+        return statistics.mean(each, range(len(each))) if len(each) > 1 else None
+    if metric.name == ACCURACY and (len(each) == 1 or mean in (0, 1)):
+        return setting.standings[0].figures.accuracy
+    found = seeds.interval(values, sizes)
+    low, high = (mean + bound - found.value for bound in found[1:])
+    return (
+        Estimate(mean, max(low, 0), min(high, 1)) if metric.is_share else Estimate(mean, low, high)
+    )
+
+
+def _can_test(run: Run) -> bool:
+    return bool(run.step) and not run.summary.split.eval_was_trained_on
 
 
 def _tries(run: Run) -> int:
@@ -155,7 +243,8 @@ def _figures(evidence: Evidence, shared: list[PairKey], metric: Metric, is_stric
         figures.margin = fmean(log_odds(found), weights)
     if metric.is_of_pairs and (keys or evidence.pairs):
         values = metric.values(evidence)
-        figures.value = fmean([values[key] for key in keys], weights) if keys else None
+        is_known = keys and all(key in values for key in keys)
+        figures.value = fmean([values[key] for key in keys], weights) if is_known else None
     elif metric.name != ACCURACY and metric.merit(evidence.metrics):
         figures.value = evidence.metrics[metric.name]
     return figures
@@ -165,4 +254,5 @@ def _settings(standings: list[Standing], has_seeds: bool) -> list[Setting]:
     groups: dict[Any, list[Standing]] = {}
     for standing in standings:
         groups.setdefault(standing.run.setting if has_seeds else standing.run, []).append(standing)
-    return [Setting(group) for group in groups.values()]
+    labels = (group[0].run.setting_label for group in groups.values())
+    return list(map(Setting, groups.values(), labels))

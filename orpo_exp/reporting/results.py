@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from orpo_exp.errors import OrpoError
 from orpo_exp.reporting import ranking, tables
-from orpo_exp.reporting.metric import ACCURACY, Metric
+from orpo_exp.reporting.metric import metric_named
 from orpo_exp.reporting.runs import Run, sweep_runs
 from orpo_exp.storage.paths import as_path
 from orpo_exp.storage.run_folder import SAMPLES_FILE, SWEEP_FILE, RunFolder, read_versioned
@@ -49,7 +49,7 @@ class Results:
         """A row for each trial, best first, as in `leaderboard.csv`."""
         import pandas
 
-        board = ranking.rank(_runs(self.run_dir), Metric(self.summary.get("rank_by", ACCURACY)))
+        board = ranking.rank(_runs(self.run_dir), metric_named(self.summary.get("rank_by")))
         rows = [tables.as_row(s, _swept(s.run, board.keys)) for s in board.standings]
         return pandas.DataFrame(rows)
 
@@ -74,9 +74,7 @@ def load_run(path: str | os.PathLike[str]) -> Results:
     folder = RunFolder(as_path(os.fspath(path)))
     if folder.holds_sweep:
         record = read_versioned(folder.path / SWEEP_FILE)
-        winner = ranking.rank(
-            sweep_runs(folder.path), Metric(record.get("rank_by", ACCURACY))
-        ).winner
+        winner = ranking.rank(sweep_runs(folder.path), metric_named(record.get("rank_by"))).winner
         return Results(folder.path, _export_of(winner.folder) if winner else None, record)
     if folder.summary.task is None:
         raise OrpoError(f"{folder.path} holds no run and no sweep. Name a job's run_dir.")
@@ -101,7 +99,4 @@ def _lone_evaluation(run: Run) -> list[dict[str, Any]]:
 
 def _swept(run: Run, keys: list[str]) -> dict[str, Any]:
     """Numbers stay numbers. A preset's name, or a value that was refused, is as it was typed."""
-    return {
-        key.lstrip("+"): run.config.get(key.lstrip("+"), tables.swept_value(run, key))
-        for key in keys
-    }
+    return {key.lstrip("+"): run.config.get(key.lstrip("+"), run.swept_value(key)) for key in keys}

@@ -1,8 +1,10 @@
 """What a report knows of a run: its folder's files, read once."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +13,7 @@ from orpo_exp.config.keys import has_mark
 from orpo_exp.config.marks import Mark
 from orpo_exp.config.settings import flatten
 from orpo_exp.console import notice
+from orpo_exp.storage.answer_lines import faults
 from orpo_exp.storage.paths import read_json
 from orpo_exp.storage.run_folder import (
     SAMPLES_FILE,
@@ -21,6 +24,7 @@ from orpo_exp.storage.run_folder import (
     open_trial,
     read_versioned,
     scores_file,
+    tasks_file,
 )
 from orpo_exp.storage.score_lines import as_pairs
 from orpo_exp.storage.summary import Status, Summary
@@ -30,6 +34,7 @@ Pairs = dict[PairKey, dict[str, Any]]
 
 
 SEED = "train.seed"
+GAIN = "margin over the start"
 
 
 class Evidence(NamedTuple):
@@ -38,6 +43,8 @@ class Evidence(NamedTuple):
     metrics: dict[str, Any]
     pairs: Pairs
     answers: list[dict[str, Any]]
+    # By a task's metric: `sign`, which is 1 where higher is better, and each document's `values`.
+    tasks: Mapping[str, Any] = MappingProxyType({})
 
 
 @dataclass(eq=False)
@@ -58,6 +65,17 @@ class Run:
     def setting(self) -> tuple[tuple[str, str], ...]:
         """What was swept, but for the seed, which only repeats it."""
         return tuple(sorted((k, v) for k, v in self.swept.items() if k.lstrip("+") != SEED))
+
+    @property
+    def setting_label(self) -> str:
+        keys = [key for key in self.swept if key.lstrip("+") != SEED]
+        return " ".join(f"{key.lstrip('+')}={self.swept_value(key)}" for key in keys)
+
+    def swept_value(self, key: str) -> str:
+        """Without the quotes that Hydra needed."""
+        value = self.config.get(key.lstrip("+"))
+        typed = self.swept.get(key, "" if value is None else str(value))
+        return value if isinstance(value, str) else typed.removeprefix("'").removesuffix("'")
 
     @property
     def steps(self) -> int:
@@ -112,15 +130,25 @@ class Run:
     def start(self) -> Evidence:
         if self._unquantised:
             return self._unquantised[0]
-        metrics = self.folder.evaluations().get(0, {})
-        return Evidence(metrics, self.pairs(scores_file(0)), self._answers(0))
+        metrics = self.folder.evaluations().get(0) or self.summary.start
+        return Evidence(metrics, self.pairs(scores_file(0)), self._answers(0), self._tasks(0))
 
     @cached_property
     def end(self) -> Evidence:
         if self._unquantised:
             return self._unquantised[1]
         metrics = self.folder.evaluations().get(self.step or 0) or self.summary.eval
-        return Evidence(metrics, self.pairs(self.scores_file), self._answers(self.step))
+        step = 1 if self.summary.task == "eval" else self.step or 0
+        pairs = with_gains(self.start.pairs, self.pairs(self.scores_file))
+        return Evidence(metrics, pairs, self._answers(self.step), self._tasks(step))
+
+    @cached_property
+    def faults(self) -> list[str]:
+        return faults(self.start.answers, self.end.answers)
+
+    def _tasks(self, step: int) -> dict[str, Any]:
+        file = self.folder.path / tasks_file(step)
+        return read_json(file) if file.exists() else {}
 
     @cached_property
     def test(self) -> tuple[Evidence, Evidence] | None:
@@ -144,7 +172,7 @@ class Run:
             Evidence(metrics[when], self._keyed(lines[when]["scores"]), lines[when]["answers"])
             for when in ("before", "after")
         )
-        return before, after
+        return before, after._replace(pairs=with_gains(before.pairs, after.pairs))
 
     def _answers(self, step: int | None) -> list[dict[str, Any]]:
         return [line for line in self.folder.read_lines(SAMPLES_FILE) if line["step"] == step]
@@ -200,6 +228,24 @@ def runs_inside(path: Path) -> list[Run]:
         for run in runs if len(values) > 1 and not has_mark(key, Mark.NO_SETTING) else ():
             run.swept |= {key: str(run.config[key])} if key in run.config else {}
     return runs
+
+
+def with_gains(before: Pairs, after: Pairs) -> Pairs:
+    """Each pair gets its `GAIN`: the chosen answer's over the start, less the rejected one's."""
+
+    def margin(line: dict[str, Any]) -> float:
+        chosen, rejected = (
+            line[f"logps/{side}"] * (1 if f"rewards/{side}" in line else line[f"tokens/{side}"])
+            for side in ("chosen", "rejected")
+        )
+        return chosen - rejected
+
+    for key, line in after.items():
+        if key in before:
+            line[GAIN] = margin(line) - margin(before[key])
+        elif line.get("implicit_margin") is not None:
+            line[GAIN] = line["implicit_margin"]
+    return after
 
 
 def logps(pairs: Pairs, keys: list[PairKey] | None = None) -> np.ndarray:

@@ -52,7 +52,7 @@ def mean(values: np.ndarray, prompts: Sequence[Any]) -> Estimate:
     if len(residuals) < 2:
         return Estimate(value, -math.inf, math.inf)
     error = math.sqrt(_variance_of_mean(residuals, len(values)))
-    half = float(_stats().t.ppf(1 - LEVEL / 2, len(residuals) - 1)) * error
+    half = float(scipy_stats().t.ppf(1 - LEVEL / 2, len(residuals) - 1)) * error
     return Estimate(value, value - half, value + half)
 
 
@@ -114,7 +114,7 @@ def length_controlled(outcomes: np.ndarray, gaps: np.ndarray) -> Estimate:
 
     fitted = optimize.minimize(loss, np.zeros(2), args=(_PRIOR,), jac=True).x[0]
     best = optimize.minimize_scalar(profile, bounds=(-_LARGEST_LOGIT, _LARGEST_LOGIT))
-    ceiling = best.fun + _stats().t.ppf(1 - LEVEL / 2, max(1, len(gaps) - 2)) ** 2 / 2
+    ceiling = best.fun + scipy_stats().t.ppf(1 - LEVEL / 2, max(1, len(gaps) - 2)) ** 2 / 2
 
     def bound(edge: float) -> float:
         if profile(edge) <= ceiling:
@@ -138,12 +138,12 @@ def chance_of_gain(gains: np.ndarray) -> float:
     if not (np.allclose(steps, steps.round()) and np.abs(steps).max() <= 100):
         steps = changed
     if not (np.allclose(steps, steps.round(), rtol=0) and np.abs(steps).max() <= 100):
-        student = _stats().ttest_1samp(gains, 0, alternative="greater").pvalue
+        student = scipy_stats().ttest_1samp(gains, 0, alternative="greater").pvalue
         return max(float(student), 0.5 ** len(changed))
     steps, chances = steps.round().astype(int), np.ones(1)  # Of each total of the positive steps.
     for size, count in zip(*np.unique(np.abs(steps), return_counts=True), strict=True):
         own = np.zeros(size * count + 1)
-        own[::size] = _stats().binom.pmf(np.arange(count + 1), count, 0.5)
+        own[::size] = scipy_stats().binom.pmf(np.arange(count + 1), count, 0.5)
         chances = np.convolve(chances, own)
     return float(chances[steps[steps > 0].sum() :].sum())
 
@@ -157,7 +157,7 @@ def _z() -> float:
     return NormalDist().inv_cdf(1 - LEVEL / 2)
 
 
-def _stats() -> Any:
+def scipy_stats() -> Any:
     from scipy import stats  # It takes a second, which a refused command shouldn't wait for.
 
     return stats

@@ -1,17 +1,23 @@
-"""The leaderboard as CSV files, and as text for a terminal."""
+"""The settings and the trials, as CSV, Markdown, LaTeX and text for a terminal."""
 
 import csv
+import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from orpo_exp.reporting.metric import ACCURACY
+from orpo_exp.reporting.metric import ACCURACY, BY_GAIN, Metric
 from orpo_exp.reporting.ranking import SCORED, Figures, Leaderboard, Standing
 from orpo_exp.reporting.runs import Run
+from orpo_exp.reporting.verdict import on_test_set
 from orpo_exp.storage.paths import replacing
 
 _LEFT_OUT = ("step", "split", "rung", "seconds", "pairs_per_second")
+_LATEX = {sign: f"\\{sign}" for sign in "#$%&_{}"}
+_LATEX |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}"}
 
 
 def trial_rows(board: Leaderboard) -> list[dict[str, Any]]:
@@ -19,19 +25,85 @@ def trial_rows(board: Leaderboard) -> list[dict[str, Any]]:
 
 
 def setting_rows(board: Leaderboard) -> list[dict[str, Any]]:
-    rows = []
-    for place, setting in enumerate(board.settings, 1):
-        best = setting.standings[0]
-        row: dict[str, Any] = {"rank": place if best.rank else None, "status": str(setting.status)}
-        row |= _swept(best.run, board.setting_keys)
+    rows, test = [], on_test_set(board)
+    for setting in board.settings:
+        row: dict[str, Any] = {"rank": setting.rank, "status": str(setting.status)}
+        row |= _swept(setting.standings[0].run, board.setting_keys)
         row |= {"seeds": len(setting.values), "mean": setting.mean, "sd": setting.sd}
+        row |= zip(("low", "high"), (setting.interval or (None,) * 3)[1:], strict=True)
+        if board.compares_losses:
+            row[BY_GAIN] = setting.mean_of(Metric(BY_GAIN))
+        row |= {"beats_start": setting.beats_start, "tied_with_best": setting.tied_with_best}
+        row["sound"] = setting.sound if setting.values else None
+        if test is not None:
+            row["test"] = test["winner"].get(board.metric.name) if setting.rank == 1 else None
         row["seeds_beating_start"] = sum(bool(s.beats_start) for s in setting.standings)
         rows.append(row | {"trials": " ".join(s.run.name for s in setting.standings)})
     return rows
 
 
+def setting_cells(board: Leaderboard) -> list[list[str]]:
+    """The settings for people to read: the heads, each starting model, and then each setting."""
+    metric, rows, share = board.metric, setting_rows(board), Metric().show
+    words = {True: "yes", False: "no", None: ""}
+    columns: dict[str, Callable[[dict[str, Any]], str]] = {
+        "Seeds": lambda row: str(row["seeds"]),
+        metric.title.capitalize(): lambda row: metric.show(row["mean"]),
+        "95% interval": lambda row: _span(metric, row["low"], row["high"]),
+        "Accuracy by gain": lambda row: share(row[BY_GAIN]),
+        "Test": lambda row: metric.show(row["test"]),
+        "Beats start": lambda row: words[row["beats_start"]],
+        "Tied with best": lambda row: words[row["rank"] and row["tied_with_best"]],
+        "Sound": lambda row: words[row["sound"]],
+        "Status": lambda row: row["status"],
+    }
+    for head, key in (("Accuracy by gain", BY_GAIN), ("Test", "test")):
+        if key not in rows[0]:
+            del columns[head]
+    table, test = [["Rank", "Setting", *columns]], on_test_set(board)
+    for run, figures in board.starts:
+        own = {metric.title.capitalize(): metric.show(figures.value)}
+        if metric.name == ACCURACY and figures.accuracy:
+            own["95% interval"] = _span(metric, *figures.accuracy[1:])
+        own["Test"] = metric.show(test["start"].get(metric.name)) if test else ""
+        name = f"start: {run.summary.model.path}" if len(board.starts) > 1 else "start"
+        table.append(["", name, *(own.get(head, "") for head in columns)])
+    for setting, row in zip(board.settings, rows, strict=True):
+        name = setting.label or row["trials"]
+        table.append([str(row["rank"] or "-"), name, *(cell(row) for cell in columns.values())])
+    return table
+
+
+def _span(metric: Metric, low: float | None, high: float | None) -> str:
+    return "" if low is None else f"{metric.show(low)} to {metric.show(high)}"
+
+
+def as_markdown(table: list[list[str]]) -> str:
+    def escaped(text: str) -> str:
+        return re.sub(r"([\\`*_|<>\[\]&$~])", r"\\\1", " ".join(text.split()))
+
+    head, *rows = ("| " + " | ".join(map(escaped, row)) + " |" for row in table)
+    return "\n".join([head, "|---" * len(table[0]) + "|", *rows]) + "\n"
+
+
+def as_latex(table: list[list[str]], caption: str) -> str:
+    def escaped(text: str) -> str:
+        return "".join(_LATEX.get(sign, sign) for sign in " ".join(text.split()))
+
+    head, *rows = (" & ".join(map(escaped, row)) + r" \\" for row in table)
+    lines = [r"% It needs \usepackage{booktabs}.", r"\begin{table}", r"\centering\small"]
+    lines += [
+        rf"\begin{{tabular}}{{rl{'r' * (len(table[0]) - 2)}}}",
+        r"\toprule",
+        head,
+        r"\midrule",
+    ]
+    lines += [*rows, r"\bottomrule", r"\end{tabular}", rf"\caption{{{escaped(caption)}}}"]
+    return "\n".join([*lines, r"\end{table}"]) + "\n"
+
+
 def _swept(run: Run, keys: list[str]) -> dict[str, str]:
-    return {key.lstrip("+"): swept_value(run, key) for key in keys}
+    return {key.lstrip("+"): run.swept_value(key) for key in keys}
 
 
 def as_row(standing: Standing, swept: dict[str, Any]) -> dict[str, Any]:
@@ -52,13 +124,6 @@ def write_rows(rows: list[dict[str, Any]], file: Path) -> None:
         writer = csv.DictWriter(stream, list({key: None for row in rows for key in row}))
         writer.writeheader()
         writer.writerows({key: _inert(value) for key, value in row.items()} for row in rows)
-
-
-def swept_value(run: Run, key: str) -> str:
-    """Without the quotes that Hydra needed."""
-    value = run.config.get(key.lstrip("+"))
-    typed = run.swept.get(key, "" if value is None else str(value))
-    return value if isinstance(value, str) else typed.removeprefix("'").removesuffix("'")
 
 
 def _inert(value: Any) -> Any:
@@ -92,14 +157,7 @@ def as_text(board: Leaderboard) -> str:
         status = ", ".join([s.run.status, *(flag for flag, is_set in flags.items() if is_set)])
         values = [*_swept(s.run, board.keys).values(), *cells(s.figures)]
         table.append([str(s.rank or "-"), s.run.name, *values, str(s.run.steps), status])
-    if not board.has_seeds:
-        return _aligned(table)
-    settings = [["", *board.setting_keys, "seeds", f"mean {metric.title}", "sd", "status"]]
-    for row in setting_rows(board):
-        values = [row[key.lstrip("+")] for key in board.setting_keys]
-        spread = [str(row["seeds"]), metric.show(row["mean"]), metric.show(row["sd"])]
-        settings.append([str(row["rank"] or "-"), *values, *spread, row["status"]])
-    return f"{_aligned(settings)}\n\n{_aligned(table)}"
+    return f"{_aligned(setting_cells(board))}\n\n{_aligned(table)}"
 
 
 def _aligned(table: list[list[str]]) -> str:

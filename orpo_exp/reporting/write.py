@@ -7,12 +7,12 @@ from typing import Any
 from orpo_exp.config.settings import TrackerSettings
 from orpo_exp.console import say
 from orpo_exp.reporting import tables
-from orpo_exp.reporting.metric import ACCURACY, Metric
+from orpo_exp.reporting.metric import metric_named
 from orpo_exp.reporting.page import render
 from orpo_exp.reporting.ranking import Leaderboard, rank
 from orpo_exp.reporting.runs import Run, sweep_runs
 from orpo_exp.reporting.trackers import Listed, wandb
-from orpo_exp.reporting.verdict import notes, verdict
+from orpo_exp.reporting.verdict import is_clear, notes, verdict
 from orpo_exp.storage.ownership import Written
 from orpo_exp.storage.paths import read_json, write_json, write_text
 from orpo_exp.storage.run_folder import SWEEP_FILE, RunFolder, read_versioned
@@ -25,13 +25,13 @@ _PUBLISHED_FILE = "published_report.json"  # So that saving again replaces it.
 def write_run_report(
     folder: RunFolder, rank_by: str | None = None, has_charts: bool = True
 ) -> Leaderboard:
-    board = rank([Run(folder)], Metric(rank_by or ACCURACY))
+    board = rank([Run(folder)], metric_named(rank_by))
     _write_page(folder.written, board, "run", has_charts)
     return board
 
 
 def sweep_board(path: Path, rank_by: str | None = None) -> Leaderboard:
-    metric = Metric(rank_by or read_versioned(path / SWEEP_FILE).get("rank_by", ACCURACY))
+    metric = metric_named(rank_by or read_versioned(path / SWEEP_FILE).get("rank_by"))
     return rank(sweep_runs(path), metric)
 
 
@@ -42,22 +42,24 @@ def write_sweep_report(path: Path, rank_by: str | None = None) -> Leaderboard:
 def write_runs_report(path: Path, runs: list[Run], rank_by: str | None) -> Leaderboard:
     written = Written(path, None)
     written.refuse_others("sweep")
-    return _compare(written, rank(runs, Metric(rank_by or ACCURACY)), "folder")
+    return _compare(written, rank(runs, metric_named(rank_by)), "folder")
 
 
 def _compare(written: Written, board: Leaderboard, kind: str) -> Leaderboard:
     _write_page(written, board, kind)
     written.write("leaderboard.csv", partial(tables.write_rows, tables.trial_rows(board)))
-    if board.has_seeds:
-        written.write("settings.csv", partial(tables.write_rows, tables.setting_rows(board)))
-    found = verdict(board)
+    written.write("settings.csv", partial(tables.write_rows, tables.setting_rows(board)))
+    found, cells = verdict(board), tables.setting_cells(board)
+    written.write("table.md", partial(write_text, text=tables.as_markdown(cells)))
+    written.write("table.tex", partial(write_text, text=tables.as_latex(cells, str(found))))
     for part in ([found.headline, *found.reasons], [tables.as_text(board)], notes(board)):
         if part:
             say("\n" + "\n".join(part))
     if winner := board.winner:
         again = f" To reproduce it:\n  {winner.command}" if winner.command else ""
         gone = ", but its weights were removed when it wasn't" * winner.summary.weights_removed
-        say(f"\nThe winner is in {winner.folder.path}{gone}.{again}")
+        which = "The winner" if is_clear(board) else "The first trial"
+        say(f"\n{which} is in {winner.folder.path}{gone}.{again}")
     say(f"\nReport: {written.folder / REPORT_FILE}")
     return board
 
@@ -84,6 +86,7 @@ def publish(settings: TrackerSettings, board: Leaderboard, path: Path) -> None:
         "title": path.name,
         "verdict": str(verdict(board)),
         "notes": notes(board),
+        "settings": tables.as_markdown(tables.setting_cells(board)),
     }
     about |= {"keys": board.setting_keys, "has_seeds": board.has_seeds}
     about |= {"metric": board.metric.name, "lowest_first": board.metric.sign < 0}

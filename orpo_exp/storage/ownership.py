@@ -13,8 +13,9 @@ from orpo_exp.storage import paths, upgrade
 
 RECORD_FILE = ".written.json"
 DRAFT = ".draft"  # In `export/`, until the new export is whole.
+_ALWAYS_RECORDED = ("settings.csv", "table.md", "table.tex")  # So a folder with no record has none.
 OUTPUTS = {name: task.outputs for name, task in TASKS.items()}
-OUTPUTS["sweep"] = ("report.html", "leaderboard.csv", "settings.csv")
+OUTPUTS["sweep"] = ("report.html", "leaderboard.csv", *_ALWAYS_RECORDED)
 _STATE = (
     *("summary.json", "metrics.jsonl", "samples.jsonl", "sweep.json", "published_report.json"),
     *("checkpoints", "damaged_checkpoint_*", "evaluations", "export", "base", "trial_*", "round_*"),
@@ -145,7 +146,7 @@ class Written:
             if file.name == "README.md" and not upgrade.is_unedited_card(file):
                 continue
             names += [name] * _matches(file.name, EXPORTED)
-        names = [name for name in names if name != "settings.csv"]  # It always has a record.
+        names = [name for name in names if name not in _ALWAYS_RECORDED]
         return {name: _fingerprint(self.folder / name) for name in names}
 
     def _whose(self, name: str) -> str:

@@ -26,6 +26,7 @@ from orpo_exp.console import warn
 from orpo_exp.errors import Diverged, Interrupted, OrpoError, Outage, explain, first_line
 from orpo_exp.parallel import hosts
 from orpo_exp.storage import upgrade
+from orpo_exp.storage.answer_lines import SOUND, faults
 from orpo_exp.storage.identity import settings_of
 from orpo_exp.storage.ownership import OUTPUTS, Written
 from orpo_exp.storage.paths import (
@@ -272,18 +273,38 @@ class RunFolder:
     def evaluations(self) -> dict[int, dict[str, Any]]:
         return {line["step"]: line for line in self.metrics if line["split"] == "eval"}
 
+    def last_sound_step(self, among: Iterable[int]) -> int | None:
+        """Of those that were evaluated. A rung's own evaluation decides nothing."""
+        lines = self.evaluations()
+        sound = [s for s in among if s and lines.get(s, {}).get(SOUND) and "rung" not in lines[s]]
+        return max(sound, default=None)
+
+    def breakage(self, step: int) -> str | None:
+        """What is wrong with that step's answers, and the way back. None if nothing is."""
+        lines = self.read_lines(SAMPLES_FILE)
+        if not (found := faults(*([x for x in lines if x["step"] == n] for n in (0, step)))):
+            return None
+        kept = [n for n in self.evaluations() if (self.checkpoints / str(n)).exists()]
+        way_back = "No checkpoint is known to be sound: lower optim.lr, or train.eval_every."
+        if sound := self.last_sound_step(kept):
+            way_back = (
+                f"The last sound checkpoint is that of step {sound}, which "
+                f"`task=export export.step={sound}` exports."
+            )
+        return f"The model of step {step} is not sound: {'; '.join(found)}. {way_back}"
+
     def best_step(self, among: Iterable[int]) -> int | None:
         """The evaluated step with the highest accuracy, then the lowest loss, then the first.
-        An online run goes by its win rate, and then its reward."""
+        An online run goes by its win rate, and then its reward. Sound steps come first."""
         evaluations = self.evaluations()
 
         key = "win_rate" if task_named(self.summary.task).is_online else "loss"
 
-        def merit(step: int) -> tuple[float, float]:
+        def merit(step: int) -> tuple[float, ...]:
             found = evaluations[step]
             if key == "win_rate":
-                return found[key], found.get("answers/reward", 0)
-            return found.get("pair_accuracy", 0), -found[key]
+                return found.get(SOUND, 1), found[key], found.get("answers/reward", 0)
+            return found.get(SOUND, 1), found.get("pair_accuracy", 0), -found[key]
 
         scored = [step for step in among if evaluations.get(step, {}).get(key) is not None]
         return max(sorted(scored), key=merit, default=None)
@@ -301,6 +322,11 @@ _ConfigDumper.add_implicit_resolver(
 def scores_file(step: int) -> str:
     """The held-out pairs' scores at one evaluation."""
     return f"evaluations/{step}.jsonl"
+
+
+def tasks_file(step: int) -> str:
+    """Each document's figures in the tasks of `eval.tasks`, at one evaluation."""
+    return f"evaluations/tasks_{step}.json"
 
 
 def read_versioned(file: Path) -> dict[str, Any]:

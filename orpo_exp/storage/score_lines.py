@@ -37,6 +37,12 @@ def as_pairs(lines: Iterable[Line]) -> list[Line]:
     return [pair for pair in pairs if pair["logps/rejected"] is not None]
 
 
+def suspicion(line: Line) -> tuple[float, float]:
+    """Orders pairs, the likeliest to be mislabelled first. The margin over a reference leaves out
+    how likely each text was anyway, so it goes first, unless it is only rounding."""
+    return round(line.get("implicit_margin") or 0, 2), line["logps/chosen"] - line["logps/rejected"]
+
+
 def weights_of(lines: Iterable[Line]) -> list[float]:
     return [line.get("row_weight", 1.0) for line in lines]
 

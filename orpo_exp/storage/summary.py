@@ -119,6 +119,7 @@ class Summary(Record):
     tokenisation: int = 1  # Rises when a release corrects how rows become tokens.
     earlier_stages: list[dict[str, Any]] = []
     eval: dict[str, Any] = {}  # The last evaluation's metrics.
+    start: dict[str, Any] = {}  # In task=eval, the starting model's figures in `eval.tasks`.
     rungs: dict[str, dict[str, Any]] = {}  # The same at each rung, by its share of the steps.
     test: dict[str, Any] | None = None  # The test set's `step`, and metrics `before` and `after`.
     unquantised: dict[str, Any] | None = None  # The same for QLoRA's export, on held-out data.

@@ -121,5 +121,5 @@ def remove_losers(board: Leaderboard, is_last: bool) -> None:
         runs = [standing.run for standing in setting.standings]
         if is_last or all(run.status in over for run in runs):
             for run in runs:
-                if run is not winner and run.status in over:
+                if run not in board.winners and run.status in over:
                     remove_weights(run.folder)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from orpo_exp.errors import OrpoError
 from orpo_exp.reporting.metric import Metric
 from orpo_exp.reporting.verdict import cannot_rank
+from orpo_exp.storage.answer_lines import SOUND
 from orpo_exp.storage.summary import Status, Summary
 
 Merit = tuple[float, ...]
@@ -27,8 +28,9 @@ def rungs(settings: int, factor: int | None) -> list[Rung]:
 
 
 def merit(seeds: Sequence[Summary], share: str | None, metric: Metric) -> Merit | None:
-    """A setting's mean at a rung, or at the end. None if a trial of it has no score there."""
-    found = []
+    """At a rung or at the end: whether a setting is sound, and then its means. None if a trial of
+    it has no score there."""
+    found, is_sound = [], True
     for summary in seeds:
         metrics = summary.rungs.get(share or "")
         if metrics is None and summary.status == Status.FINISHED:
@@ -39,7 +41,8 @@ def merit(seeds: Sequence[Summary], share: str | None, metric: Metric) -> Merit 
         if (own := metric.merit(metrics or {})) is None:
             return None
         found.append(own)
-    return tuple(map(fmean, zip(*found, strict=True)))
+        is_sound &= bool((metrics or {}).get(SOUND, 1))
+    return is_sound, *map(fmean, zip(*found, strict=True))
 
 
 def losers(settings: Sequence[Sequence[Summary]], rung: Rung, metric: Metric) -> list[int]:

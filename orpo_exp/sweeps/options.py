@@ -8,6 +8,7 @@ from orpo_exp import registry
 from orpo_exp.composition.presets import UNSWEPT
 from orpo_exp.config.settings import Config
 from orpo_exp.errors import OrpoError
+from orpo_exp.reporting.metric import ACCURACY, REWARD
 
 _HELD_OUT = (
     *("pair_accuracy", "log_odds_chosen", "log_odds_ratio", "loss", "nll_loss", "retain_nll"),
@@ -23,7 +24,7 @@ class Options:
     trials: int | None = None
     seed: int = 0
     halving: int | None = None
-    rank_by: str = "pair_accuracy"
+    rank_by: str | None = None
     keep: str = "all"
 
     def __post_init__(self) -> None:
@@ -33,19 +34,29 @@ class Options:
                 raise _invalid(key, value, f"{least} or more, or null")
         if self.keep not in ("all", "best"):
             raise _invalid("keep", self.keep, "all or best")
-        if not (isinstance(self.rank_by, str) and self.rank_by.lstrip("+-")):
+        is_name = isinstance(self.rank_by, str) and self.rank_by.lstrip("+-")
+        if not (is_name or self.rank_by is None):
             raise _invalid("rank_by", self.rank_by, "a held-out metric, such as pair_accuracy")
+
+    def metric_for(self, config: Config) -> str:
+        """A judge's verdict on answers favours no loss, as accuracy may."""
+        is_answered = config.job_kind.is_online or (config.job_kind.is_run and config.train.samples)
+        return self.rank_by or (REWARD if is_answered and config.judge.name else ACCURACY)
 
     def check(self, config: Config) -> None:
         """Against a trial's config."""
         for key in ("halving", "keep") if not config.job_kind.is_run else ():
             if getattr(self, key) != UNSWEPT[key]:
                 raise OrpoError(f"hydra.sweeper.{key} is for task=train and online. Leave it out.")
-        name = self.rank_by.lstrip("+-")
+        name = self.metric_for(config).lstrip("+-")
         may_be_own = config.train.callbacks or not registry.is_built_in(
             "loss.name", config.loss.name
         )
-        if not (name in _HELD_OUT or name.startswith(("sources/", "categories/")) or may_be_own):
+        if not (
+            name in _HELD_OUT
+            or name.startswith(("sources/", "categories/", "tasks/"))
+            or may_be_own
+        ):
             choices = get_close_matches(name, _HELD_OUT) or _HELD_OUT
             raise _invalid("rank_by", name, f"a held-out metric: {', '.join(choices)}")
         is_answered = config.train.samples or config.job_kind.is_online

@@ -21,6 +21,9 @@ class Space:
     def __init__(self, overrides: Sequence[Override]) -> None:
         """A later override of a key replaces an earlier one."""
         latest = {override.key_or_group: override for override in overrides}
+        for key in ("optim.lr", "loss.beta"):  # Its factor would only repeat each trial.
+            if key in latest:
+                latest.pop(f"{key}_factor", None)
         self.fixed = [str(o.input_line) for o in latest.values() if not o.is_sweep_override()]
         self.swept = {o.get_key_element(): o for o in latest.values() if o.is_sweep_override()}
         for key in self.swept:

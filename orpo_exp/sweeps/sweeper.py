@@ -52,7 +52,6 @@ Seeds = list[Entry]  # The trials of one setting.
 class TrialSweeper(Sweeper):
     def __init__(self, **keys: Any) -> None:
         self.options = Options(**keys)
-        self.metric = Metric(self.options.rank_by)
 
     def setup(self, *, hydra_context: Any, task_function: Any, config: DictConfig) -> None:
         self.loader, self.master = hydra_context.config_loader, config
@@ -119,7 +118,10 @@ class TrialSweeper(Sweeper):
         rungs, seeds = halving.rungs(count, self.options.halving), len(first) // (len(alive) or 1)
         room = partial(self._check_room, configs * (searched or 1), seeds, rungs)
         hosts.on_main("disk checked", room)
-        self.trials.record["rank_by"] = self.options.rank_by
+        # A sweep that is resumed keeps its ranking, unless the command names another.
+        began_with = None if self.options.rank_by else self.trials.record.get("rank_by")
+        self.metric = Metric(began_with or self.options.metric_for(configs[0]))
+        self.trials.record["rank_by"] = self.metric.typed
         for stage, rung in enumerate([*rungs, None]):
             is_search, done = searched and not stage, list[Seeds]()
             total = count * seeds if is_search else sum(map(len, alive))
@@ -172,7 +174,10 @@ class TrialSweeper(Sweeper):
         found = halving.merit(
             self.trials.summaries(setting), rung.share if rung else None, self.metric
         )
-        return found[0] + 1e-6 * math.tanh(found[1] / 10) if found else _WORST
+        if found is None:
+            return _WORST
+        is_sound, value, margin = found
+        return value + 1e-6 * math.tanh(margin / 10) + (0 if is_sound else _WORST / 1000)
 
     def _cut(self, done: list[Seeds], rung: Rung | None) -> list[str]:
         """The names of the trials that go no further."""
@@ -213,23 +218,27 @@ class TrialSweeper(Sweeper):
             disk.check_room(self.path, sizes, seeds, rungs, self.options.keep, self.is_parallel)
 
     def _conclude(self) -> None:
-        """Scores the winner on the test set, through the launcher, and writes the report."""
-        name = hosts.on_main("winner found", self._untested_winner)
-        if name in self.trials.entries and not self.trials.outcomes[name].exit_status:
-            self.trials.run([self.trials.entries[name]], 0, 1, is_tested=True)
+        """Scores the winning setting's seeds on the test set, and writes the report."""
+        trials, names = self.trials, hosts.on_main("winner found", self._untested_winners)
+        names = [x for x in names if x in trials.entries and not trials.outcomes[x].exit_status]
+        if names:
+            trials.run([trials.entries[name] for name in names], 0, len(names), is_tested=True)
         if hosts.is_main():
             self._remove_losers(is_last=True)
             remove_folder(self.path / MEMO_FOLDER)
-            test = on_test_set(write_sweep_report(self.path))
+            test = on_test_set(board := write_sweep_report(self.path))
+            self.trials.record["winner"] = sorted(run.name for run in board.winners)
             self.trials.record.pop("test", None)
             self.trials.record |= {"test": test} if test else {}
         self.trials.write_record()
 
-    def _untested_winner(self) -> str | None:
-        run = sweep_board(self.path).winner
-        if run is None or run.summary.test or run.summary.weights_removed:
-            return None
-        return run.name if run.summary.split.test and run.summary.is_training_run else None
+    def _untested_winners(self) -> list[str]:
+        return [
+            run.name
+            for run in sweep_board(self.path).winners
+            if run.summary.split.test and run.summary.is_training_run
+            if not (run.summary.test or run.summary.weights_removed)
+        ]
 
 
 def _remove_if_empty(folder: str) -> None:

@@ -3,10 +3,11 @@
 from dataclasses import asdict, replace
 from typing import Any
 
-from orpo_exp.config.settings import LoraSettings
+from orpo_exp.config.settings import Config, LoraSettings
 from orpo_exp.console import describe, notice, say
-from orpo_exp.data.stream import Subset, whole
+from orpo_exp.data.stream import whole
 from orpo_exp.errors import OrpoError
+from orpo_exp.evaluation.harness import Harness, TaskResults
 from orpo_exp.evaluation.reference import score_for_evaluation
 from orpo_exp.evaluation.scores import evaluate, retain_nll
 from orpo_exp.hf.continuing import check_adapter
@@ -15,14 +16,20 @@ from orpo_exp.hf.weights import load_params
 from orpo_exp.jobs.inputs import Inputs, load_inputs
 from orpo_exp.jobs.job import Job
 from orpo_exp.jobs.origins import starting_model, trained_prompts
+from orpo_exp.losses import LossConfig
+from orpo_exp.parallel import hosts
 from orpo_exp.parallel.mesh import make_mesh
-from orpo_exp.storage.run_folder import RunFolder
+from orpo_exp.reporting.regressions import changes
+from orpo_exp.reporting.runs import Run
+from orpo_exp.reporting.write import write_run_report
+from orpo_exp.storage.run_folder import RunFolder, tasks_file
 from orpo_exp.storage.summary import Status
 from orpo_exp.training.layout import Layout
 from orpo_exp.training.reference import Reference
 from orpo_exp.training.setup import check_loss, make_layout
 from orpo_exp.training.trainer import Trainer
 
+_SUSPECTS = 50  # The pairs most likely mislabelled, whose text the report shows.
 _ROWS_WORTH = 64  # So many examples fill a device's longest row.
 _NEED_NO_REFERENCE = (
     *("pair_accuracy", "logps/", "log_odds_chosen", "nll_loss", "chosen_accuracy", "sources/"),
@@ -41,21 +48,33 @@ def run(job: Job, folder: RunFolder) -> None:
     workload = inputs.workload(everything, evaluated=[everything])
     workload = replace(workload, batch_size=min(len(everything), _ROWS_WORTH * mesh.size))
     layout = make_layout(config, model, mesh, workload, job.shared.programs)
-    reference = _reference(inputs, layout, everything) if layout.loss.needs_reference else None
+    harness = Harness(config.eval, model, inputs.chat.tokenizer) if config.eval.tasks else None
+    start = _start(inputs, layout.loss)
+    reference, at_start = None, None
+    if start is not None:
+        reference, at_start = _measure_start(inputs, config, layout, start, harness)
     check_adapter(model)
     shapes, dtype = layout.architecture.shapes(mesh)[0], layout.architecture.dtype
     trainer = Trainer(config, layout, (load_params(model, shapes, used_as=dtype), {}), reference)
     metrics, lines = evaluate(trainer, everything, inputs.labels(everything))
+    inputs.evaluator(everything, None).add_worst_texts(lines, _SUSPECTS)
     if layout.loss.needs_reference and reference is None:
         metrics = {name: x for name, x in metrics.items() if name.startswith(_NEED_NO_REFERENCE)}
     if inputs.retained is not None:
         metrics["retain_nll"] = retain_nll(layout.scorer, trainer.weights, inputs.retained)
+
+    if harness is not None:
+        results = harness.run(trainer)
+        metrics |= results.metrics
+        for step, own in enumerate((at_start, results)):
+            folder.write_value(tasks_file(step), own.documents if own else {})
 
     folder.write_lines("scores.jsonl", lines)
     inputs.list_lost_rows(folder)
     about: dict[str, Any] = {"model": model.record(), "held_out": inputs.corpus.fingerprint}
     if seen := trained_prompts(model, config):
         about["seen_prompts"] = len(seen.intersection(everything.index["prompt_hash"].tolist()))
+    about |= {"start": at_start.metrics} if at_start else {}
     folder.start_summary(task="eval", status=Status.FINISHED, eval=metrics, **about, **checks)
     say(f"\n{model.name} on {len(everything):,} examples: {describe(metrics)}")
     for part in (
@@ -64,25 +83,45 @@ def run(job: Job, folder: RunFolder) -> None:
         say(f"  {part.partition('/')[2]}: {metrics[f'{part}/pair_accuracy']:.1%}")
     if count := about.get("seen_prompts"):
         say(f"It was trained on {count:,} of their prompts, so these are not held-out figures.")
-    say(f"Wrote scores.jsonl and summary.json in {folder.path}")
+    moved = {change.name: str(change) for change in changes([Run(folder)])}
+    for name in (name for name in metrics if name.startswith("tasks/")):
+        say(f"  {moved.get(name, f'{name}: {metrics[name]:.3f}')}")
+    if hosts.is_main():
+        write_run_report(folder)
+    say(f"Wrote scores.jsonl, summary.json and report.html in {folder.path}")
 
 
-def _reference(inputs: Inputs, layout: Layout, subset: Subset) -> Reference | None:
+def _start(inputs: Inputs, loss: LossConfig) -> ModelFolder | None:
     """`loss.reference`, or else the model that the run started from."""
-
-    def scored(model: ModelFolder) -> Reference:
-        reference = inputs.reference_of(model, layout)
-        score_for_evaluation(reference, subset, layout.loss, inputs.window)
-        return reference
-
+    if loss.trains_score_head:
+        return None
     if inputs.reference is not None:
-        return scored(inputs.reference)
+        return inputs.reference
     cause = f"{inputs.model.name} is no run's export. Set loss.reference to get them."
     try:
         if start := starting_model(inputs.model, "loss.reference"):
             say(f"The reference is {start.name}, which its run started from.")
-            return scored(start)
+            return start
     except OrpoError as error:
         cause = str(error)
-    notice(f"there is no reference model, so the loss and the rewards are left out. {cause}")
+    if loss.needs_reference:
+        notice(f"there is no reference model, so the loss and the rewards are left out. {cause}")
     return None
+
+
+def _measure_start(
+    inputs: Inputs, config: Config, layout: Layout, start: ModelFolder, harness: Harness | None
+) -> tuple[Reference | None, TaskResults | None]:
+    """Its weights are dropped before the model's are loaded."""
+    reference = inputs.reference_of(start, layout)
+    try:
+        scorer, weights = reference.model()
+    except OrpoError as error:
+        if inputs.reference is not None:
+            raise
+        notice(f"the starting model can't be the reference, so what needs one is left out. {error}")
+        return None, None
+    own = replace(layout, architecture=scorer.architecture)
+    results = harness.run(Trainer(config, own, weights)) if harness else None
+    score_for_evaluation(reference, whole(inputs.corpus), layout.loss, inputs.window)
+    return reference, results

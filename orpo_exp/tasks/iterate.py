@@ -191,6 +191,8 @@ def _check(config: Config, folder: RunFolder) -> None:
             "task=iterate trains on all of a round's pairs, and compares afterwards. "
             "Leave out train.patience and export.step."
         )
+    if config.eval.tasks:
+        raise OrpoError("task=iterate runs no eval.tasks. Give them to task=eval, on its export.")
     if config.data.test_fraction:
         raise OrpoError(
             "task=iterate makes no choice on its held-out prompts, so they are its test set. "

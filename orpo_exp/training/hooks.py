@@ -129,7 +129,9 @@ class Checkpointing(Hook):
         wanted, train = self.config.export.step, self.config.train
         if wanted == "best" and loop.is_due(train.eval_every):
             wanted = self.folder.best_step(self.folder.evaluations().keys() - {0}) or wanted
-        if loop.step == wanted or loop.is_due(train.checkpoint_every):
+        # If the answers break later, this is the checkpoint to go back to.
+        is_sound = train.checkpoint_every and self.folder.last_sound_step([loop.step])
+        if loop.step == wanted or loop.is_due(train.checkpoint_every) or is_sound:
             self._save(loop)
 
     def on_exit(self, loop: Loop) -> None:
@@ -154,13 +156,16 @@ class Checkpointing(Hook):
 
 
 def steps_to_keep(config: Config, folder: RunFolder, steps: list[int]) -> set[int]:
-    pauses = {rung["step"] for rung in folder.summary.rungs.values()} - {max(steps, default=0)}
-    pauses -= {folder.best_step(steps)} if config.export.step == "best" else set()
-    pauses -= {config.export.step}
-    steps = [s for s in steps if s not in pauses or recurs(s, config.train.checkpoint_every)]
-    latest = sorted(steps)[-config.train.keep_checkpoints :]  # 0 keeps them all.
+    """One saved only at a rung, or only for being sound, doesn't count among the latest."""
+    train, sound = config.train, folder.last_sound_step(steps)
+    passing = {rung["step"] for rung in folder.summary.rungs.values()}
+    passing |= {s for s in steps if recurs(s, train.eval_every) and folder.last_sound_step([s])}
+    passing -= {max(steps, default=0), config.export.step}
+    passing -= {folder.best_step(steps)} if config.export.step == "best" else set()
+    steps = [step for step in steps if step not in passing or recurs(step, train.checkpoint_every)]
+    latest = sorted(steps)[-train.keep_checkpoints :]  # 0 keeps them all.
     wanted = (folder.best_step(steps), config.export.step)
-    return {*latest, *(step for step in steps if step in wanted)}
+    return {*latest, *(step for step in steps if step in wanted), *([sound] if sound else [])}
 
 
 def _diverged(loop: Loop, checkpoints: Checkpoints, cause: str) -> Diverged:

@@ -31,11 +31,15 @@ class Reference:
         keys = [example.token_hash() for example in examples]
         new = {key: x for key, x in zip(keys, examples, strict=True) if key not in self.known}
         if new:
-            scorer, (params, own) = self._model = self._model or self._load()
+            scorer, (params, own) = self.model()
             weights = (params, own or (frozen if scorer.architecture.lora else None) or {})
             for key, scored in zip(new, scorer.score(weights, [*new.values()], label), strict=True):
                 self.known[key] = np.concatenate(scored.answers)
         return [_with_scores(x, self.known[key]) for key, x in zip(keys, examples, strict=True)]
+
+    def model(self) -> tuple[Scorer, Weights]:
+        self._model = self._model or self._load()
+        return self._model
 
     def release(self) -> None:
         self._model = None

@@ -150,7 +150,7 @@ def with_rate_for_model(config: Config, model: ModelFolder) -> Config:
     if config.is_typed("optim.lr"):
         return config
     size, rank = memory.count_parameters(Architecture(model.spec)), config.model.lora.rank
-    lr = rate_for_size(config.optim.lr, config.loss.name, rank, size)
+    lr = rate_for_size(config.optim.lr, config.optim.lr_factor, config.loss.name, rank, size)
     return replace(config, optim=replace(config.optim, lr=lr))
 
 

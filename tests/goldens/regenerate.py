@@ -3,6 +3,9 @@
 python -m tests.goldens.regenerate      # from the repository's root
 """
 
+import lm_eval
+from lm_eval.tasks import TaskManager
+from tests.harness_tasks import NAMES, write_tasks
 import json
 import tempfile
 from pathlib import Path
@@ -157,6 +160,19 @@ def reward_runs(scratch):
     }
 
 
+def harness_figures(scratch):
+    model = tiny.write_model(Path(scratch, "harness_model"), "llama", adds_start=True)
+    tasks = TaskManager(include_path=write_tasks(Path(scratch, "tasks")), include_defaults=False)
+    options = {"tasks": list(NAMES), "task_manager": tasks, "device": "cpu", "bootstrap_iters": 0}
+    found = lm_eval.simple_evaluate("hf", {"pretrained": str(model)}, **options)["results"]
+    return {
+        f"tasks/{task}/{key.removesuffix(',none')}": float(value)
+        for task, figures in found.items()
+        for key, value in figures.items()
+        if key.endswith(",none") and "stderr" not in key
+    }
+
+
 def main():
     save("tokenizer", make_tokenizer())
     kinds = ("constant", "linear", "cosine", "inverse_sqrt")
@@ -176,6 +192,7 @@ def main():
         save("trl", runs)
         save("trl_feedback", feedback_runs(scratch))
         save("trl_rewards", reward_runs(scratch))
+        save("harness", harness_figures(scratch))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ START = -2 + np.random.RandomState(0).normal(0, 0.2, (PAIRS, 2))
 
 
 def make_run(
-    path, chosen=0.0, rejected=0.0, losses=(2.0, 1.9, 1.8), settings=(), start=START, **summary
+    path, chosen=0.0, rejected=0.0, losses=(2.0, 1.9, 1.8), settings=(), start=START, categories=None, **summary
 ):
     """`chosen` and `rejected` are how far the held-out log-probabilities moved."""
     path.mkdir()
@@ -25,14 +25,19 @@ def make_run(
     for step in range(1, 9):
         folder.log("train", step, {"loss": 3 - step / 10, "rewards/chosen": -0.2})
     for step, loss, logps in zip((0, 4, 8), losses, (start, after, after), strict=True):
-        folder.log(
-            "eval", step, {"loss": loss, "pair_accuracy": float((np.diff(logps) < 0).mean())}
-        )
+        hits = np.diff(logps)[:, 0] < 0
+        found = {"loss": loss, "pair_accuracy": float(hits.mean()), "rewards/chosen": -step / 10}
+        names = [] if categories is None else np.where(categories, "math", "chat").tolist()
+        for name in set(names):
+            found[f"categories/{name}/pair_accuracy"] = float(hits[np.equal(names, name)].mean())
+        folder.log("eval", step, found)
         lines = [
             {"row": row, "logps/chosen": c, "logps/rejected": r}
             | {"tokens/chosen": 5 + row % 7, "tokens/rejected": 8}
             for row, (c, r) in enumerate(logps.tolist())
         ]
+        for line, name in zip(lines, names, strict=False):
+            line["category"] = name
         lines[0] |= dict.fromkeys(("prompt", "chosen", "rejected"), ATTACK)
         folder.write_lines(scores_file(step), lines)
     folder.write_lines(

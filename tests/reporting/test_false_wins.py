@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from orpo_exp.reporting import statistics
-from orpo_exp.reporting.comparison import verdict, win_rates
 from orpo_exp.reporting.metric import Metric
 from orpo_exp.reporting.runs import Evidence
+from orpo_exp.reporting.wins import verdict, win_rates
 
 
 def compared(outcomes):

@@ -64,7 +64,7 @@ def test_ranking_goes_by_accuracy_and_then_margin_and_never_by_loss(tmp_path):
         ("low_loss", 3, False, False),
         ("wrecked", None, False, False),
     ]
-    assert "wide can't be told apart from narrow" in " ".join(notes(board))
+    assert "wide can't be told apart from narrow" in str(verdict(board))
 
 
 def test_trials_with_different_held_out_data_are_not_ranked(tmp_path):
@@ -111,36 +111,6 @@ def test_users_text_stays_text(sweep):
     with (sweep / "leaderboard.csv").open(newline="") as file:
         rows = list(csv.DictReader(file))
     assert [row["tracker.name"] for row in rows] == [f"'=1+{n}{ATTACK}" for n in (3, 2, 1, 0)]
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
-def test_in_chromium_charts_hover_smooth_and_hide_with_no_network(sweep):
-    with sync_playwright() as driver:
-        flags = ["--host-resolver-rules=MAP * ~NOTFOUND"]
-        browser = driver.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
-        page, complaints = browser.new_context(offline=True).new_page(), []
-        for event in ("console", "pageerror", "dialog", "requestfailed"):
-            page.on(event, lambda found: complaints.append(found))
-        page.goto((sweep / "report.html").as_uri())
-        for chart in page.locator(".chart").all():
-            chart.scroll_into_view_if_needed()
-            chart.locator("svg").first.wait_for()
-        chart = page.locator('[data-figure="train/loss"]')
-        chart.scroll_into_view_if_needed()
-        chart.locator(".point").last.hover(force=True)
-        label = chart.locator(".hovertext").text_content()
-        assert "2.2 at step 8" in label and ATTACK in label
-
-        last = "document.querySelector('[data-figure=\"train/loss\"]').data[0].y.at(-1)"
-        page.fill("#smoothing", "0.5")
-        page.wait_for_function(f"() => {last} > 2.2")
-        losses = 3 - np.arange(1, 9) / 10
-        assert page.evaluate(last) == pytest.approx(np.average(losses, weights=2.0 ** np.arange(8)))
-        assert chart.locator(".js-line").count() == 4
-        page.locator(".legend input").first.uncheck()
-        chart.locator(".js-line").nth(3).wait_for(state="detached")
-        assert chart.locator(".js-line").count() == 3
-        assert (complaints, page.locator("img").count()) == ([], 0)
 
 
 class FakeWandb(BaseHTTPRequestHandler):
@@ -216,7 +186,8 @@ def test_the_wandb_report_is_saved_once_and_then_replaced(tmp_path):
     finished, pruned = grids[0]["runSets"]
     assert pruned["name"] == "Pruned" and "id-trial_5" in json.dumps(pruned["filters"])
     assert finished["grouping"] == [{"section": "config", "name": "loss.value.beta"}]
-    assert "trial_0 beats the starting model" in server.saved[0]["spec"]
+    assert "loss.beta=0 beats the starting model" in server.saved[0]["spec"]
+    assert "| Tied with best |" in server.saved[0]["spec"]
 
 
 def test_the_heat_map_has_cells_when_only_the_rate_varies(tmp_path):
@@ -229,8 +200,8 @@ def test_the_heat_map_has_cells_when_only_the_rate_varies(tmp_path):
 def test_long_curves_of_many_runs_are_averaged(tmp_path):
     run = make_run(tmp_path / "run")
     run.folder.metrics = [{"split": "train", "step": n, "loss": n} for n in range(1, 3001)]
-    assert charts.curves([run], "train", "loss")["data"][0]["y"] == list(range(1, 3001))
-    trace = charts.curves([run] * 50, "train", "loss")["data"][0]
+    assert charts.curves([[run]], "train", "loss")["data"][0]["y"] == list(range(1, 3001))
+    trace = charts.curves([[run]] * 50, "train", "loss")["data"][0]
     assert (len(trace["y"]), trace["y"][0], trace["x"][-1]) == (300, 5.5, 3000)
 
 

@@ -8,18 +8,21 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from orpo_exp.reporting import seeds as seeds_module
 from orpo_exp.reporting import statistics
+from orpo_exp.storage.run_folder import RunFolder
 from orpo_exp.reporting.metric import Metric
 from orpo_exp.reporting.ranking import rank
 from orpo_exp.reporting.runs import Evidence, Run
 from orpo_exp.reporting.verdict import verdict
 from orpo_exp.reporting.write import write_sweep_report
 from orpo_exp.storage.summary import Summary
-from tests.reporting.folders import make_run, make_sweep
+from tests.reporting.folders import PAIRS, make_run, make_sweep
 
 
-def simulated(random, trials, gain=0.0, pairs=60):
-    """Each model sees a pair's true margin through noise of its own."""
+def simulated(random, trials, gain=0.0, pairs=60, seeds=1, lead=0.0, luck=0.0):
+    """Each model sees a pair's true margin through noise of its own. The first setting has the
+    `lead`, and `luck` is a seed's."""
     truth = random.normal(0.1, 0.3, pairs)
 
     def scores(shift):
@@ -27,10 +30,12 @@ def simulated(random, trials, gain=0.0, pairs=60):
         return {n: {"logps/chosen": x - 3, "logps/rejected": -3} for n, x in enumerate(found)}
 
     start, runs = scores(0), []
-    for number in range(trials):
+    for number in range(trials * seeds):
         summary = Summary(status="finished", total_steps=8)
         run = Run(SimpleNamespace(path=Path(f"trial_{number}"), summary=summary, metrics=[]))
-        end = scores(gain)
+        if seeds > 1:
+            run.swept = {"loss.beta": str(number // seeds), "train.seed": str(number % seeds)}
+        end = scores(gain + lead * (number < seeds) + (luck and random.normal(0, luck)))
         vars(run).update(config={}, step=8, held_out={}, before=start, after=end, test=None)
         vars(run).update(start=Evidence({}, start, []), end=Evidence({}, end, []), samples=[])
         runs.append(run)
@@ -49,6 +54,74 @@ def test_where_no_trial_is_better_a_gain_is_claimed_at_most_one_time_in_twenty(t
     assert verdict(rank(simulated(random, trials, gain=0.6))).is_gain
 
 
+@pytest.mark.parametrize(
+    ("settings", "seeds", "luck"), [(2, 1, 0), (2, 3, 0), (2, 3, 0.05), (4, 3, 0.05)]
+)
+def test_of_identical_settings_a_best_is_named_at_most_one_time_in_twenty(settings, seeds, luck):
+    random = np.random.RandomState(settings + seeds)
+    boards = (rank(simulated(random, settings, 0.3, 150, seeds, luck=luck)) for _ in range(200))
+    assert np.mean(["The best setting" in str(verdict(board)) for board in boards]) <= 0.05
+
+
+def test_a_gap_of_five_points_on_a_thousand_prompts_is_found_four_times_in_five():
+    random = np.random.RandomState(0)
+    lead = np.hypot(0.3, 0.3) * stats.norm.ppf(stats.norm.cdf(0.1 / np.hypot(0.3, 0.3)) + 0.05) - 0.1
+    boards = (rank(simulated(random, 4, pairs=1000, seeds=3, lead=lead)) for _ in range(30))
+    assert np.mean(["best setting is loss.beta=0." in str(verdict(b)) for b in boards]) >= 0.8
+
+
+def test_an_interval_over_seeds_and_prompts_holds_the_true_mean():
+    random = np.random.RandomState(0)
+
+    def draw():
+        return random.normal(0, 1, 200) + random.normal(0, 0.2, (3, 1)) + random.randn(3, 200)
+
+    found = [seeds_module.interval(draw(), np.ones(200)) for _ in range(1000)]
+    assert np.mean([not own.low <= 0 <= own.high for own in found]) <= 0.07
+
+
+def with_answers(run, **faults):
+    lines = [
+        {"step": step, "prompt": f"Hi {n}", "answer": "Hello", "stopped": True, "looping": False}
+        | (faults if step and n < 10 else {})
+        for step in (0, 8)
+        for n in range(32)
+    ]
+    run.write_lines("samples.jsonl", lines)
+
+
+@pytest.mark.parametrize("fault", [{"looping": True}, {"answer": " "}, {"stopped": False}])
+def test_a_broken_setting_cannot_win(fault, tmp_path, capsys):
+    trials = [({"loss.beta": str(n)}, {"chosen": n / 4}) for n in (1, 2)]
+    make_sweep(tmp_path, trials)
+    with_answers(RunFolder(tmp_path / "trial_0"))
+    with_answers(RunFolder(tmp_path / "trial_1"), **fault)
+    assert write_sweep_report(tmp_path).winner.name == "trial_0"
+    rows = list(csv.DictReader((tmp_path / "settings.csv").read_text().splitlines()))
+    assert [(row["loss.beta"], row["sound"]) for row in rows] == [("1", "True"), ("2", "False")]
+    with_answers(RunFolder(tmp_path / "trial_0"), **fault)
+    assert write_sweep_report(tmp_path).winners == []
+    assert "No setting is sound, so there is no winner" in capsys.readouterr().out
+
+
+def test_a_loss_wins_only_if_it_leads_by_likelihood_and_by_gain(tmp_path):
+    most = np.where(np.arange(PAIRS) < 90, 0.9, -0.01)  # It lifts most pairs far, but not all.
+    trials = [({"loss": "simpo"}, {"chosen": most}), ({"loss": "dpo"}, {"chosen": 0.01})]
+    text = str(verdict(write_sweep_report(make_sweep(tmp_path, trials))))
+    assert "By likelihood loss=simpo leads, and by gain over the start loss=dpo does" in text
+    assert "best setting" not in text
+    assert "| 2 | loss=dpo | 1 |" in (table := (tmp_path / "table.md").read_text())
+    assert "Accuracy by gain" in table and "100.0%" in table
+    assert r"100.0\%" in (tmp_path / "table.tex").read_text()
+
+
+def test_a_category_that_got_worse_is_in_the_verdict(tmp_path):
+    is_math = np.arange(PAIRS) < 30
+    run = make_run(tmp_path / "run", np.where(is_math, -0.9, 0.9), categories=is_math)
+    text = str(verdict(rank([run])))
+    assert "It got worse at categories/math" in text and "categories/chat" not in text
+
+
 def test_the_paired_test_is_students_for_values_and_mcnemars_for_hits():
     gains = np.random.RandomState(0).normal(0.3, 1, 30)
     student = stats.ttest_rel(gains, 0 * gains, alternative="greater").pvalue
@@ -62,7 +135,7 @@ def test_seeds_are_repeats_and_a_lucky_one_does_not_win(tmp_path, capsys):
     trials = [({"loss.beta": b, "train.seed": s}, {"chosen": x}) for (b, s), x in moves.items()]
     board = write_sweep_report(make_sweep(tmp_path, trials))
     assert board.winner.name == "trial_3"
-    assert "The best setting is loss.beta=0.5. Over 2 seed(s)" in capsys.readouterr().out
+    assert "loss.beta=0.5 can't be told apart from loss.beta=1.0" in capsys.readouterr().out
     rows = list(csv.DictReader((tmp_path / "settings.csv").read_text().splitlines()))
     assert [(row["loss.beta"], row["seeds"]) for row in rows] == [("0.5", "2"), ("1.0", "2")]
     values = [s.run.held_out["pair_accuracy"] for s in board.standings[2:]]

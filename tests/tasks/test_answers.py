@@ -1,5 +1,9 @@
 """Generating, chatting, comparing, pairing and iterating."""
 
+from orpo_exp.config.settings import GenerateSettings
+from orpo_exp.inference.generate import Generator, Request
+from orpo_exp.parallel.mesh import make_mesh
+from tests.helpers import PROGRAMS, load_model
 import csv
 import io
 import json
@@ -233,3 +237,37 @@ def test_a_run_that_learns_to_loop_is_flagged(model, tmp_path, capsys):
     assert "answers loop" in capsys.readouterr().out
     scored = summary(run(tmp_path / "eval", model, text, "task=eval loss=sft"))["eval"]
     assert before["retain_nll"] == pytest.approx(scored["nll_loss"], rel=1e-5)
+
+
+def test_a_run_that_breaks_says_so_first_and_keeps_its_last_sound_checkpoint(
+    model, tmp_path, capsys
+):
+    rows = [{"prompt": f"Log {n}", "chosen": " sea" * 20, "rejected": " river"} for n in range(80)]
+    settings = "train.samples=16 generate.max_tokens=12 data.eval_fraction=0.3 optim.lr=3e-2"
+    settings += " train.steps=16 optim.warmup_steps=16 train.eval_every=1 train.keep_checkpoints=1"
+    run_dir = run(tmp_path / "run", model, write_jsonl(tmp_path / "rows.jsonl", rows), settings)
+    sound = max(x["step"] for x in metrics(run_dir, "eval") if x["answers/sound"])
+    assert 0 < sound < 16 and (run_dir / "checkpoints" / str(sound)).is_dir()
+    assert len(list((run_dir / "checkpoints").iterdir())) <= 3
+    said, card = capsys.readouterr().out, (run_dir / "export" / "README.md").read_text()
+    named = f"The last sound checkpoint is that of step {sound}"
+    assert said.index(named) < said.index("Finished 16") and card.index(named) < card.index("# A")
+
+
+@pytest.mark.parametrize("name", ["mistral", "falcon_rw", "qwen3_5", "t5"])
+def test_a_shared_cache_gives_the_answers_of_each_prompt_alone(name, tmp_path):
+    """Two system prompts, prompts of several blocks, and fewer slots than answers."""
+    _, architecture, held = load_model(tiny.write_model(tmp_path, name))
+    random = np.random.RandomState(0)
+    systems = random.randint(3, 400, (2, 130))
+    asked = [
+        np.concatenate([systems[n % 2], random.randint(3, 400, random.choice([0, 5, 70, 100]))])
+        for n in range(18)
+    ]
+    requests = [Request(n, ids, range(1 + n % 3)) for n, ids in enumerate(asked)]
+    settings = GenerateSettings(9, temperature=0.5, batch_size=7)
+    generator = Generator(PROGRAMS, architecture, make_mesh(), held, range(40), settings)
+    together = sorted(generator.answers(requests))
+    assert len(together) == 36 and len({len(answer.ids) for answer in together}) > 2
+    for request in requests[::3]:
+        assert list(generator.answers([request])) == [a for a in together if a.row == request.row]

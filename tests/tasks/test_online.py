@@ -81,7 +81,7 @@ def test_it_trains_on_every_sampled_id_behind_one_prompt(model, prompts, tmp_pat
 
 def test_a_column_that_no_row_has_is_refused_first(model, tmp_path):
     data = write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": "Log", "gold_leter": "e"}])
-    with pytest.raises(OrpoError, match="'gold_letter', which is no column.*gold_leter"):
+    with pytest.raises(OrpoError, match=r"'gold_letter', which is no column.*gold_leter"):
         run(tmp_path / "run", model, data, ONLINE, "judge.name=tests.lab.reads_the_row")
 
 

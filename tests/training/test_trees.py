@@ -31,6 +31,9 @@ SGD = "optim.name=optax.sgd optim.lr=0.01 train.microbatch_tokens=512"
 FAMILIES = ("mistral", "qwen3_5", "mixtral")
 
 
+PATHS, LENGTH = 32, 192  # Room for the random trees.
+
+
 def written_out(rows):
     """Every pair of each row, one a row."""
     return [
@@ -75,12 +78,12 @@ def path_by_path(architecture, params, tokens, weights):
 def as_paths(examples, scope):
     """The inputs of `path_by_path`, and each pair's share of the mean."""
     spans = [(example, n) for example in examples for n in range(len(example.spans))]
-    tokens, own = np.zeros((40, 320), np.int32), np.zeros((40, 319), np.float32)
+    tokens, own = np.zeros((PATHS, LENGTH), np.int32), np.zeros((PATHS, LENGTH - 1), np.float32)
     for row, (example, number) in enumerate(spans):
         path, span = example.path(number), example.spans[number]
         tokens[row, : len(path)] = path
         own[row, len(path) - len(span.ids) - (span.parent != ROOT) : len(path) - 1] = 1
-    weights, shares = np.zeros((81, 40, 319), np.float32), []
+    weights, shares = np.zeros((81, *own.shape), np.float32), []
     for example in examples:
         first = spans.index((example, 0))
         for pair in example.pairs:

@@ -14,6 +14,8 @@ _CURVES = {
     "Log-probabilities": ("logps/chosen", "logps/rejected"),
     "KL from the reference": ("kl",),
     "NLL": ("nll_loss",),
+    "Judge's reward": ("answers/reward",),
+    "Answers' health": ("answers/stopped", "answers/looping", "answers/distinct"),
 }
 
 
@@ -69,6 +71,8 @@ def save_report(
     report.blocks = [
         reports.H1("Verdict"),
         reports.P(about["verdict"]),
+        reports.H1("Settings"),
+        reports.MarkdownBlock(about["settings"]),
         reports.H1("Trials"),
         reports.P(" ".join(about["notes"])),
         grid([reports.ParallelCoordinatesPlot(columns=columns)], with_table=True),

@@ -171,7 +171,15 @@ def padded_totals(state: TrainState, batch: Batch, loss: LossConfig) -> Totals:
     sequence, answer = _token_counts(state, batch, "chosen")
     counts = (answer > 0, sequence if loss.scores_prompt else answer, answer)
     pairs, nll_tokens, chosen_tokens = (jnp.maximum(count.sum(), 1) for count in counts)
-    return Totals(pairs, nll_tokens, chosen_tokens, good=pairs, bad=jnp.ones(()), kl=jnp.zeros(()), answer_tokens=jnp.ones(()))
+    return Totals(
+        pairs,
+        nll_tokens,
+        chosen_tokens,
+        good=pairs,
+        bad=jnp.ones(()),
+        kl=jnp.zeros(()),
+        answer_tokens=jnp.ones(()),
+    )
 
 
 def score_padded(

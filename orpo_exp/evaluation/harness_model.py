@@ -1,0 +1,112 @@
+"""A trainer's live weights, as a model of lm-evaluation-harness. It asks as that library's own
+transformers backend does, with no chat template."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from lm_eval import utils
+from lm_eval.api.model import TemplateLM
+from lm_eval.models.utils import normalize_gen_kwargs
+
+from orpo_exp.config.settings import GenerateSettings
+from orpo_exp.errors import OrpoError
+from orpo_exp.inference.generate import Request
+from orpo_exp.losses import LossConfig
+from orpo_exp.training.packed.row_plan import Planner
+from orpo_exp.training.packed.score import Scorer
+from orpo_exp.training.trainer import Trainer
+from orpo_exp.trees.example import Example
+
+Ids = list[int]
+
+
+class LiveModel(TemplateLM):
+    def __init__(self, trainer: Trainer, tokenizer: Any, end_ids: Sequence[int]) -> None:
+        super().__init__()
+        self.trainer, self.tokenizer, self.end_ids = trainer, tokenizer, end_ids
+        layout = trainer.layout
+        self.backend = "seq2seq" if layout.has_encoder else "causal"
+        self.max_length = layout.architecture.spec.max_positions
+        if layout.has_encoder:
+            self.max_length = min(self.max_length, tokenizer.model_max_length)
+        planner = Planner.for_any_data(max(layout.limit, 512), layout.devices, layout.has_encoder)
+        answers_alone = LossConfig("response")
+        self._scorer = Scorer(
+            layout.architecture, layout.mesh, answers_alone, planner, layout.programs
+        )
+
+    @property
+    def eot_token_id(self) -> int:
+        return self.tokenizer.eos_token_id
+
+    @property
+    def prefix_token_id(self) -> int:
+        start = self.tokenizer.bos_token_id
+        return self.eot_token_id if start is None else start
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> Ids:
+        if add_special_tokens is None:
+            add_special_tokens = not string.startswith(self.tokenizer.decode(self.prefix_token_id))
+        return self.tokenizer.encode(string, add_special_tokens=add_special_tokens)
+
+    def _loglikelihood_tokens(self, requests: list, **_: Any) -> list[tuple[float, bool]]:
+        """A question's choices, and the examples before it, are computed once."""
+        examples = []
+        for _, context, choice in requests:
+            room = (
+                self.max_length if self.backend == "seq2seq" else self.max_length + 1 - len(choice)
+            )
+            examples.append(Example.of(context[-max(room, 1) :], choice))
+        asked = [example for example in examples if example.answers]
+        scored = iter(self._scorer.score(self.trainer.weights, asked, "Tasks"))
+        found = []
+        for example in examples:
+            own = next(scored) if example.answers else None  # An empty choice is certain.
+            is_greedy = own is None or own.correct[0] == len(example.answers[0].ids)
+            found.append((own.sums[0] if own else 0.0, is_greedy))
+        return found
+
+    def loglikelihood_rolling(self, requests: list, disable_tqdm: bool = False) -> list[float]:
+        windows = [
+            (place, *utils.make_disjoint_window(window))
+            for place, request in enumerate(requests)
+            for window in utils.get_rolling_token_windows(
+                self.tok_encode(request.args[0]), self.prefix_token_id, self.max_length, 1
+            )
+        ]
+        sums = [logp for logp, _ in self._loglikelihood_tokens(windows)]
+        return np.bincount([place for place, *_ in windows], sums, len(requests)).tolist()
+
+    def generate_until(self, requests: list, disable_tqdm: bool = False) -> list[str]:
+        alike, texts = defaultdict(list), [""] * len(requests)
+        for place, request in enumerate(requests):
+            alike[repr(request.args[1])].append(place)
+        for places in alike.values():
+            options = normalize_gen_kwargs(requests[places[0]].args[1])
+            stops, most = [stop for stop in options["until"] if stop], options["max_gen_toks"]
+            room = self.max_length - (most if self.backend == "causal" else 0)
+            if room <= 0:
+                raise OrpoError(
+                    f"A task of eval.tasks asks for {most} tokens, and the model reads only "
+                    f"{self.max_length}. Lower the task's max_gen_toks."
+                )
+            temperature, top_p = options.get("temperature", 0.0), options.get("top_p", 1.0)
+            settings = GenerateSettings(most, temperature, top_p)
+            generator = self.trainer.generator(self._ends(stops), settings, seed=0)
+            asked = [
+                Request(n, np.array(self.tok_encode(requests[n].args[0])[-room:])) for n in places
+            ]
+            for answer in generator.answers(asked):
+                text = self.tokenizer.decode(answer.ids, skip_special_tokens=True)
+                for stop in stops:
+                    text = text.split(stop)[0]
+                texts[answer.row] = text
+        return texts
+
+    def _ends(self, stops: list[str]) -> Ids:
+        """A token that holds a whole stop ends an answer at once. Other stops are cut later."""
+        every = self.tokenizer.batch_decode([[token] for token in range(len(self.tokenizer))])
+        stopping = (n for n, text in enumerate(every) if any(stop in text for stop in stops))
+        return sorted({*self.end_ids, *stopping})

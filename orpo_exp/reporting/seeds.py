@@ -1,0 +1,76 @@
+"""Intervals and tests for settings, whose results vary with both the prompts and the seeds.
+
+Values are [seeds, prompts]. Seeds and prompts are crossed random effects: the variance of a mean is
+that between the prompts, plus whatever the seeds differ by beyond their noise on each prompt.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from orpo_exp.reporting import statistics
+from orpo_exp.reporting.statistics import LEVEL, Estimate
+
+
+class SeedSpread(NamedTuple):
+    """Variances of one seed's mean."""
+
+    observed: float = 0.0
+    by_chance: float = 0.0  # What its noise on each prompt explains.
+    degrees: int = 0
+
+
+def seed_spread(settings: Sequence[np.ndarray]) -> SeedSpread:
+    """Pooled over settings, as in an analysis of variance."""
+    observed = by_chance = 0.0
+    degrees = sum(len(values) - 1 for values in settings)
+    for values in settings:
+        own = values - values.mean(axis=0)
+        observed += np.square(own.mean(axis=1)).sum()
+        by_chance += own.var(axis=1).sum() / max(values.shape[1] - 1, 1)
+    return SeedSpread(observed / degrees, by_chance / degrees, degrees) if degrees else SeedSpread()
+
+
+def interval(values: np.ndarray, sizes: np.ndarray) -> Estimate:
+    """Of the mean over pairs. `values` are each prompt's sums, and `sizes` count its pairs."""
+    value = float(values.mean(axis=0).sum() / sizes.sum())
+    residuals = (values - value * sizes) / sizes.mean()
+    error, degrees = _error(residuals.mean(axis=0), seed_spread([residuals]), 1 / len(values))
+    half = error * float(statistics.scipy_stats().t.ppf(1 - LEVEL / 2, degrees))
+    return Estimate(value, value - half, value + half)
+
+
+def chance_of_lead(
+    ahead: np.ndarray, behind: np.ndarray, pooled: SeedSpread | None = None
+) -> float:
+    """The one-sided p-value. It is never below that of the exact test on the prompts alone.
+
+    One seed of `behind` is taken as fixed, which a starting model is. `pooled` is of a whole sweep.
+    """
+    if not ahead.size:
+        return 1.0
+    exact = statistics.chance_of_gain(len(behind) * ahead.sum(0) - len(ahead) * behind.sum(0))
+    spread = seed_spread([ahead, behind])
+    if pooled is not None:  # A pair that varies more than the others keeps its own variance.
+        spread = max(spread, pooled)._replace(degrees=pooled.degrees)
+    share = 1 / len(ahead) + (1 / len(behind) if pooled or len(behind) > 1 else 0)
+    gains = ahead.mean(axis=0) - behind.mean(axis=0)
+    if spread.observed <= spread.by_chance:
+        return exact
+    error, degrees = _error(gains, spread, share)
+    return max(exact, float(statistics.scipy_stats().t.sf(gains.mean() / error, degrees)))
+
+
+def _error(by_prompt: np.ndarray, spread: SeedSpread, share: float) -> tuple[float, float]:
+    """The standard error of a mean, and Satterthwaite's degrees of freedom."""
+    count = len(by_prompt)
+    if count < 2:
+        return math.inf, 1
+    of_prompts = float(by_prompt.var(ddof=1)) / count
+    if spread.observed <= spread.by_chance:
+        return math.sqrt(of_prompts), count - 1
+    total = of_prompts + share * (spread.observed - spread.by_chance)
+    doubt = of_prompts**2 / (count - 1) + (share * spread.observed) ** 2 / spread.degrees
+    return math.sqrt(total), max(1.0, total**2 / doubt)
