@@ -148,8 +148,9 @@ iterate:
   rounds: 3
 
 mesh:                           # axis sizes; -1 takes the devices that are left
-  data: null                    # with all three null, they are chosen to suit the job;
+  data: null                    # with all four null, they are chosen to suit the job;
   fsdp: null                    # otherwise null is -1 for fsdp, and 1 for the others
+  sequence: null                # devices that share one row along its length
   tensor: null
 
 distributed:                    # for hosts that aren't on Cloud TPU or under srun

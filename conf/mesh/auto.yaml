@@ -1,4 +1,5 @@
 # Chosen from the model, the data's lengths, the batch and the devices.
 data: null
 fsdp: null
+sequence: null
 tensor: null

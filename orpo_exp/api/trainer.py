@@ -79,6 +79,7 @@ class Trainer:
                 f"optim.schedule={config.optim.schedule} needs an end. Set train.steps."
             )
         join_hosts(config)
+        hosts.require_joined()
         prepare_process(config)
         setup.check_loss(config)
         template = read_template(config.data.chat_template)

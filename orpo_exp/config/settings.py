@@ -271,10 +271,11 @@ class MeshSettings:
     data: Whole | None
     fsdp: Whole | None
     tensor: Whole | None
+    sequence: Whole | None = None
 
     @property
     def is_auto(self) -> bool:
-        return self.data is self.fsdp is self.tensor is None
+        return self.data is self.fsdp is self.tensor is self.sequence is None
 
     def __post_init__(self) -> None:
         given = {axis: size for axis, size in asdict(self).items() if size is not None}

@@ -27,7 +27,10 @@ def as_reward_model(model: ModelFolder, tokenizer: Any) -> ModelFolder:
         "label2id": {"LABEL_0": 0},
         "pad_token_id": next(token for token in known if token is not None and token >= 0),
     }
-    return replace(model, config=model.config | own, has_score_head=True)
+    # In transformers, Llama and its kin never train the embedding of their config's padding token,
+    # even where a template uses it to end a turn.
+    frozen = known[0] if model.family.prefix == "model." else None
+    return replace(model, config=model.config | own, has_score_head=True, frozen_token=frozen)
 
 
 def as_saved(model: ModelFolder) -> ModelFolder:

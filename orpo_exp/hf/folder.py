@@ -53,6 +53,7 @@ class ModelFolder:
     )  # The adapter's modules that train on, and so aren't merged.
     template_tokens: TemplateTokens | None = None
     has_score_head: bool = False  # Whether it is run as a reward model.
+    frozen_token: int | None = None  # A reward model's, as `ModelSpec` has it.
 
     @classmethod
     def at(cls, name: str, path: Path, commit: str | None = None) -> "ModelFolder":
@@ -115,7 +116,9 @@ class ModelFolder:
             raise OrpoError(
                 f"In config.json of {self.name}, {error}. Set model.path to a model without it."
             ) from error
-        return replace(spec, score_head=True, tied_head=True) if self.has_score_head else spec
+        if self.has_score_head:
+            return replace(spec, score_head=True, tied_head=True, frozen_token=self.frozen_token)
+        return spec
 
     @cached_property
     def weight_files(self) -> list[Path]:

@@ -22,7 +22,7 @@ from orpo_exp.inference.cache import BLOCK, NONE, Sizes, Slots
 from orpo_exp.inference.decode import Rules, decode
 from orpo_exp.inference.seating import Seating, Waiting, blocks_for, lay_out_prompts, with_filler
 from orpo_exp.models.architecture import Architecture
-from orpo_exp.parallel.mesh import compiler_options, row_count, sharding
+from orpo_exp.parallel.mesh import compiler_options, lowered, row_count, sharding
 from orpo_exp.parallel.programs import Programs, paced
 from orpo_exp.trees.prefix_tree import Node, new_tree
 from orpo_exp.types import Weights
@@ -89,10 +89,10 @@ class Generator:
         rules = self._rules(stream=False)
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
             empty = compiled.init_cache.eval_shape(rows[0].sizes)
-            return {
-                "prefill": compiled.prefill.lower(self.weights, inputs),
-                "generation": compiled.decode.lower(self.weights, empty, readers, rules),
-            }
+        return {
+            "prefill": lowered(compiled.prefill, self.mesh, self.weights, inputs),
+            "generation": lowered(compiled.decode, self.mesh, self.weights, empty, readers, rules),
+        }
 
     def _run(self, prompts: list[Waiting], trunk: int, stream: bool) -> Iterator[Answer]:
         sizes = self._sizes(prompts, trunk)

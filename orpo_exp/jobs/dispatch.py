@@ -22,6 +22,8 @@ from orpo_exp.storage.run_folder import RunFolder
 def run_job(job: Job) -> RunFolder:
     config = job.config
     join_hosts(config)
+    if config.job_kind.needs_devices:
+        hosts.require_joined()
     task = import_module(f"orpo_exp.tasks.{config.task}").run
     if not config.job_kind.locks_folder:
         if config.job_kind.needs_devices:

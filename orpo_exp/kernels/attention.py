@@ -1,6 +1,12 @@
 """Attention: picks a kernel, and gives each device its own rows and heads to run it on."""
 
+from orpo_exp.parallel import jax_internals
+import math
+import re
+from collections.abc import Callable
+from functools import cache, partial
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -10,23 +16,36 @@ from jax.sharding import PartitionSpec
 from orpo_exp.kernels.mask import Adjust, Mask, SoftCap
 from orpo_exp.kernels.matmul import matmul
 from orpo_exp.kernels.tiled import tiled_attention
-from orpo_exp.parallel.mesh import partition, platform
+from orpo_exp.parallel.mesh import devices_along_a_row, partition, platform
 
 _LARGEST_FUSED_HEAD = 256  # A larger one's blocks would outgrow the kernels' fast memory.
 
 
 def has_fused_kernel(device: Any) -> bool:
-    """Triton needs an NVIDIA GPU from Ampere on."""
+    """JAX tests splash from TPU v4 on. Triton and cuDNN need an NVIDIA GPU from Ampere on."""
     if device.platform != "gpu":
-        return device.platform == "tpu"
+        return device.platform == "tpu" and not re.match(r"TPU v[23]\b", device.device_kind)
     capability = str(getattr(device, "compute_capability", "8.0")).partition(".")[0]
     return device.device_kind.startswith("NVIDIA") and capability.isdigit() and int(capability) >= 8
 
 
-def pick_kernel(platform: str, fused: bool, is_causal: bool = True) -> str:
-    if fused and platform == "gpu":
+@cache
+def _has_triton() -> bool:
+    """JAX 0.12.2 has dropped Pallas's Triton backend."""
+    return (Path(jax.__file__).parent / "experimental" / "pallas" / "triton.py").exists()
+
+
+def pick_kernel(
+    platform: str, fused: bool, dtype: Any, head_size: int, has_cap: bool, is_causal: bool = True
+) -> str:
+    if not fused or head_size > _LARGEST_FUSED_HEAD:
+        return "tiled"
+    if platform == "gpu" and _has_triton():
         return "triton"
-    return "splash" if fused and platform == "tpu" and is_causal else "tiled"
+    suits_cudnn = dtype == jnp.dtype("bfloat16") and head_size in range(8, 129, 8) and not has_cap
+    if platform == "gpu" and suits_cudnn and is_causal:
+        return "cudnn"
+    return "splash" if platform == "tpu" and is_causal else "tiled"
 
 
 def plain_attention(
@@ -62,29 +81,65 @@ def attention(
     """
     mesh = jax.sharding.get_abstract_mesh()
     can_place = not mesh.empty or jax.device_count() == 1  # The compiler can't split a kernel.
-    fused = fused and can_place and table is None and query.shape[-1] <= _LARGEST_FUSED_HEAD
-    kernel = pick_kernel(platform(), fused, is_causal)
+    fused = fused and can_place and table is None
+    kernel = pick_kernel(
+        platform(), fused, query.dtype, query.shape[-1], adjust is not None, is_causal
+    )
 
-    def attend(
+    def on_one_device(
         query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask, table: jax.Array | None
     ) -> jax.Array:
         if kernel == "tiled":
             return tiled_attention(query, key, value, mask, table, adjust)
         # Pallas is slow to import.
+        jax_internals.drop_unused_kernels()
         run = getattr(import_module(f"orpo_exp.kernels.{kernel}"), f"{kernel}_attention")
         return run(query, key, value, mask, adjust.limit if isinstance(adjust, SoftCap) else None)
 
     if mesh.empty or mesh.size == 1:
-        return attend(query, key, value, mask, table)
+        return on_one_device(query, key, value, mask, table)
     # A single key head serves every query head, so it can be copied while they are split.
     shared = key.shape[2] == 1
     rows, heads = partition(
         mesh, ("rows", "heads"), (len(key), (query if shared else key).shape[2])
     )
-    queries = PartitionSpec(rows, None, heads)
-    keys = PartitionSpec(rows, None, None if shared else heads)
+    length, attend = None, on_one_device
+    if is_causal and devices_along_a_row(query.shape[1]) > 1:
+        length, attend = "sequence", partial(_on_whole_rows, on_one_device)
+    queries = PartitionSpec(rows, length, heads)
+    keys = PartitionSpec(rows, length, None if shared else heads)
     by_row = jax.tree.map(lambda x: PartitionSpec(rows) if x.ndim else PartitionSpec(), mask)
     specs = (queries, keys, keys, by_row, PartitionSpec(None, heads))
     split = jax.shard_map(attend, in_specs=specs, out_specs=queries, check_vma=False)
     # Newer JAX can't add a parameter's gradient in place from inside this, but can a copy's.
     return split(query, key, value, mask, jax.tree.map(jnp.copy, table))
+
+
+def _on_whole_rows(
+    attend: Callable[..., jax.Array],
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    mask: Mask,
+    table: jax.Array | None,
+) -> jax.Array:
+    """Devices that share a row trade their parts of it for some heads of the whole, and back.
+
+    So any kernel and any mask will do, and all have the same work (Ulysses, arXiv 2309.14509).
+    """
+    ways, heads, key_heads = jax.lax.axis_size("sequence"), query.shape[2], key.shape[2]
+    spare = -heads % ways  # Heads of zeros make up the number.
+    copies = (heads if spare else math.lcm(key_heads, ways)) // key_heads
+
+    def to_heads(x: jax.Array) -> jax.Array:
+        x = jnp.pad(x, [(0, 0), (0, 0), (0, spare), (0, 0)])
+        return jax.lax.all_to_all(x, "sequence", split_axis=2, concat_axis=1, tiled=True)
+
+    if table is not None:
+        parts = jnp.pad(table, [(0, 0), (0, spare)]).reshape(len(table), ways, -1)
+        table = parts[:, jax.lax.axis_index("sequence")]
+    key, value = (to_heads(jnp.repeat(x, copies, axis=2)) for x in (key, value))
+    out = attend(to_heads(query), key, value, mask, table)
+    return jax.lax.all_to_all(out, "sequence", split_axis=1, concat_axis=2, tiled=True)[
+        :, :, :heads
+    ]

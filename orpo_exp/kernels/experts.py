@@ -53,7 +53,7 @@ def run_experts(
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.empty or mesh.size == 1:
         return mix(x, chosen, shares, *weights)[0]
-    rows, mlp = partition(mesh, ("rows", "mlp"), (len(x), weights[0].shape[1]))
+    rows, mlp = partition(mesh, ("tokens", "mlp"), (len(x), weights[0].shape[1]))
     by_row, into = PartitionSpec(rows), PartitionSpec(None, mlp)
     specs = (by_row, by_row, by_row, into, into, PartitionSpec(None, None, mlp))
     split = jax.shard_map(mix, in_specs=specs, out_specs=PartitionSpec(mlp, rows), check_vma=False)

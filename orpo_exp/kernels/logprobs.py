@@ -16,7 +16,7 @@ import jax.numpy as jnp
 
 from orpo_exp.kernels.mask import SoftCap
 from orpo_exp.kernels.matmul import matmul
-from orpo_exp.parallel.mesh import constrain, platform
+from orpo_exp.parallel.mesh import constrain, devices_along_a_row, platform
 from orpo_exp.types import Array
 
 # A CPU keeps logits of up to this size for the gradient, because it is slow to compute them again.
@@ -35,7 +35,14 @@ def target_logprobs(
 
     `hidden` is [r, length, e] and `head` [v, e]. The rest, and both results, are [r, length].
     """
-    rows, length = targets.shape
+    shape = targets.shape
+    # Each device's part of a row counts as a row, so that no token moves to another device.
+    parts = devices_along_a_row(shape[1])
+    rows, length = shape[0] * parts, shape[1] // parts
+    hidden = constrain(hidden.reshape(rows, length, -1), "tokens", None, None)
+    targets, wanted = (
+        constrain(jnp.reshape(x, (rows, -1)), "tokens", None) for x in (targets, wanted)
+    )
     chunks = -(-length // tile_shape(len(head))[0])
     chunk = -(-length // chunks)
     order = jnp.argsort(~wanted, axis=1)
@@ -48,12 +55,20 @@ def target_logprobs(
 
     def from_chunks(x: jax.Array) -> jax.Array:
         flat = x.reshape(chunks, rows, chunk).swapaxes(0, 1).reshape(rows, -1)
-        return jnp.where(wanted, jnp.take_along_axis(flat, jnp.argsort(order), axis=1), 0)
+        return jnp.where(wanted, jnp.take_along_axis(flat, jnp.argsort(order), axis=1), 0).reshape(
+            shape
+        )
 
     used = -(-jnp.sum(wanted, axis=1).max() // chunk)
-    head = constrain(head, "vocab", None)  # Gathered once, before the loops rather than in them.
     logprobs, first_guess = _reduce(cap, to_chunks(hidden), head, to_chunks(targets), used)
     return from_chunks(logprobs), jax.lax.stop_gradient(from_chunks(first_guess))
+
+
+def _gathered(head: jax.Array, dtype: Any) -> jax.Array:
+    """Once, before the loops rather than in them, and in the compute type, which is smaller."""
+    if platform() != "cpu":  # A CPU converts one block at a time, in its cache.
+        head = jax.lax.optimization_barrier(constrain(head.astype(dtype), "vocab", "embed"))
+    return constrain(head, "vocab", None)
 
 
 class _Block:
@@ -69,7 +84,7 @@ class _Block:
 
     def logits(self, hidden: jax.Array, cap: float | None) -> jax.Array:
         """[t, v]"""
-        logits = constrain(matmul("te,ve->tv", hidden, self.weights), "rows", "vocab")
+        logits = constrain(matmul("te,ve->tv", hidden, self.weights), "tokens", "vocab")
         return jnp.where(self.entries >= 0, SoftCap(cap)(logits) if cap else logits, -jnp.inf)
 
     @staticmethod
@@ -79,12 +94,15 @@ class _Block:
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _reduce(cap: float | None, *inputs: jax.Array) -> tuple[jax.Array, jax.Array]:
-    (logprobs, first_guess, _), _ = _run(cap, None, *inputs)
+    hidden, head, *rest = inputs
+    (logprobs, first_guess, _), _ = _run(cap, None, hidden, _gathered(head, hidden.dtype), *rest)
     return logprobs, first_guess
 
 
 def _forward(cap: float | None, *primals: Any) -> tuple[tuple[jax.Array, jax.Array], tuple]:
-    _, head, targets, _ = inputs = [primal.value for primal in primals]
+    hidden, stored, targets, used = (primal.value for primal in primals)
+    head = _gathered(stored, hidden.dtype)
+    inputs = (hidden, head, targets, used)
     shape = (len(targets), _Block.count(head), targets.shape[1], tile_shape(len(head))[1])
     is_small = platform() == "cpu" and 4 * math.prod(shape) <= _KEPT_BYTES
     kept = jnp.zeros(shape, jnp.float32) if is_small else None
@@ -157,7 +175,7 @@ def _backward(cap: float | None, saved: tuple, cotangents: tuple) -> tuple:
         d_chunk, d_head = jax.lax.fori_loop(0, _Block.count(head), add_block, start)
         return d_hidden.at[i].set(d_chunk.astype(hidden.dtype)), d_head
 
-    start = (jnp.zeros_like(hidden), None if head_trains is None else jnp.zeros_like(head))
+    start = (jnp.zeros_like(hidden), None if head_trains is None else jnp.zeros(head.shape))
     return *jax.lax.fori_loop(0, used, add_chunk, start), None, None
 
 

@@ -1,6 +1,8 @@
 """Attention on a TPU: Pallas's splash kernel, given our mask as data. It skips empty blocks."""
 
+from contextlib import AbstractContextManager
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -50,8 +52,7 @@ def splash_attention(
         # Under `jit` this flag would be traced, and the kernel branches on it.
         for name in ("fwd_mask_info", "dq_mask_info", "dkv_mask_info"):
             setattr(kernel, name, getattr(kernel, name)._replace(is_dynamic_mask=None))
-        with jax.default_matmul_precision("highest" if query.dtype == jnp.float32 else "default"):
-            return kernel(queries, keys.astype(key.dtype), values.astype(value.dtype))
+        return _run(kernel, queries, keys.astype(key.dtype), values.astype(value.dtype))
 
     def one_row(row: int) -> jax.Array:
         own = jax.tree.map(lambda x: padded(x[row : row + 1]) if x.ndim else x, mask)
@@ -72,3 +73,28 @@ def splash_attention(
         return results.reshape(-1, *query.shape[2:])[:length]
 
     return jnp.stack([one_row(row) for row in range(len(query))])
+
+
+def _precision(x: jax.Array) -> AbstractContextManager:
+    """Mosaic refuses "highest" for bfloat16."""
+    return jax.default_matmul_precision("highest" if x.dtype == jnp.float32 else "default")
+
+
+# JAX traces the kernel's gradient later, outside the caller's precision. So each rule sets it.
+@jax.custom_vjp
+def _run(kernel: Any, *inputs: jax.Array) -> jax.Array:
+    with _precision(inputs[0]):
+        return kernel(*inputs)
+
+
+def _forward(kernel: Any, *inputs: jax.Array) -> tuple[jax.Array, Any]:
+    with _precision(inputs[0]):
+        return jax.vjp(kernel, *inputs)
+
+
+def _backward(pull: Any, d_out: jax.Array) -> tuple:
+    with _precision(d_out):
+        return None, *pull(d_out)
+
+
+_run.defvjp(_forward, _backward)

@@ -41,7 +41,9 @@ def head_projection(spec: ModelSpec, layers: int, heads: int) -> Linear:
 
 
 def split_heads(x: jax.Array, rows: int, head_size: int) -> jax.Array:
-    return constrain(x.reshape(rows, len(x) // rows, -1, head_size), "rows", None, "heads", None)
+    return constrain(
+        x.reshape(rows, len(x) // rows, -1, head_size), "rows", "length", "heads", None
+    )
 
 
 class CrossAttention(nnx.Module):

@@ -41,7 +41,7 @@ class Block(nnx.Module):
         self, x: jax.Array, view: View, scale: jax.Array, memory: Memory | None, past: Any
     ) -> tuple[jax.Array, Trace]:
         """One layer. `x` is [rows * length, width]."""
-        spec, x = self.spec, constrain(x, "rows", None)
+        spec, x = self.spec, constrain(x, "tokens", None)
         normed = _through(self.attention_norm, x)
         attended, entries = self.attention(normed, view, scale, past)
         y = x + _through(self.attention_output_norm, attended) * spec.residual_scale
@@ -54,7 +54,7 @@ class Block(nnx.Module):
         y += _through(self.mlp_output_norm, added) * spec.residual_scale
         if self.scale is not None:
             y *= jax.lax.stop_gradient(self.scale[...]).astype(y.dtype)
-        return constrain(y, "rows", None), Trace(entries, experts)
+        return constrain(y, "tokens", None), Trace(entries, experts)
 
 
 def _through(norm: Norm | None, x: jax.Array) -> jax.Array:

@@ -67,6 +67,10 @@ class Decoder(nnx.Module):
         """`past` and the traces are by stack. `keep` asks for what generation must keep."""
         spec = self.spec
         x = self.tokens(tokens).astype(jnp.float32) * spec.embedding_scale
+        if spec.frozen_token is not None:
+            x = jnp.where(
+                jnp.ravel(tokens)[:, None] == spec.frozen_token, jax.lax.stop_gradient(x), x
+            )
         if self.positions is not None:
             x += self.positions(mask.query_positions)
         functions, inputs = [], {}

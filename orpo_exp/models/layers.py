@@ -14,7 +14,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from orpo_exp.kernels.matmul import MATMUL_RESULT, matmul
 from orpo_exp.models.spec import ACTIVATIONS, ModelSpec
-from orpo_exp.parallel.mesh import constrain
+from orpo_exp.parallel.mesh import constrain, row_major
 from orpo_exp.types import Array
 
 Dim = tuple[str | None, int]  # A logical axis and its size.
@@ -41,7 +41,7 @@ class Embedding(nnx.Module):
         if self.lora is not None:
             is_own = (ids[:, None] == jnp.array(self.lora.ids)).astype(jnp.float32)
             found += matmul("tn,ne->te", is_own, self.lora.b[...])
-        return constrain(found, "rows", None)
+        return constrain(found, "tokens", None)
 
     def matrix(self) -> jax.Array:
         """[entries, width]"""
@@ -84,7 +84,8 @@ class Linear(nnx.Module):
         self.lora: LowRank | None = nnx.data(None)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = matmul("ti,oi->to", x, self.weight[...], x.dtype)
+        weight = row_major(self.weight[...].astype(x.dtype), *self.weight.axes[1:])
+        y = matmul("ti,oi->to", x, weight, x.dtype)
         if self.bias is not None:
             bias = self.bias[...].astype(x.dtype)
             y += bias if self.bias_matters else jax.lax.stop_gradient(bias)
@@ -122,7 +123,7 @@ class Mlp(nnx.Module):
         self.down = Linear(layers, mlp, embed, spec.mlp_bias)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.down(constrain(self.hidden(x), "rows", "mlp"))
+        return self.down(constrain(self.hidden(x), "tokens", "mlp"))
 
     def hidden(self, x: jax.Array) -> jax.Array:
         return ACTIVATIONS[self.activation](self.up(x))

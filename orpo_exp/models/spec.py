@@ -106,6 +106,7 @@ class ModelSpec:
     attention_cap: float | None = None
     logit_cap: float | None = None
     score_head: bool = False  # A reward model's one output, in place of the head for tokens.
+    frozen_token: int | None = None  # Its row of the embedding gets no gradient.
     encoder: EncoderSpec | None = None
     experts: ExpertSpec | None = None
     delta: DeltaSpec | None = None

@@ -1,18 +1,25 @@
 """Devices that aren't here, for a compiler to build programs for."""
 
+import math
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
 import jax
 from jax.experimental import topologies
 
+from orpo_exp.console import notice
 from orpo_exp.errors import OrpoError, first_line
 from orpo_exp.parallel.chips import CHIPS
+from orpo_exp.parallel.stand_ins import AbsentChip, standing_in
 
 _TPUS = ("v3", "v4", "v5e", "v5p", "v6e")
+_TWO_CORES = ("v4", "v5p")  # Their chips' two cores act as one device.
 _GPUS_A_HOST = 8
+_MOST_STAND_INS = 2048
 # From NVIDIA's data sheets: compute capability, cores, float units and shared KiB in each core,
 # L2 MiB, GHz, and memory GB/s.
 _GPUS = {"h100": (9, 132, 128, 228, 50, 1.98, 3352), "a100": (8, 108, 64, 164, 40, 1.41, 2039)}
@@ -20,29 +27,53 @@ _GPUS = {"h100": (9, 132, 128, 228, 50, 1.98, 3352), "a100": (8, 108, 64, 164, 4
 _UNTUNED = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
 
 
-def absent_devices(topology: str, slices: int = 1) -> list[Any]:
-    """Call it before JAX first looks at its devices."""
+@contextmanager
+def absent_devices(topology: str, slices: int = 1) -> Iterator[list[Any]]:
+    """The compiler's own, or stand-ins where it isn't installed. Enter it before JAX first looks
+    at its devices."""
     chip, _, shape = topology.partition(":")
-    if chip in _TPUS and re.fullmatch(r"\d+(x\d+){1,2}", shape):
-        return _tpus(chip, shape, slices)
-    if chip in _GPUS and re.fullmatch(r"[1-9]\d*", shape):
-        return _gpus(chip, int(shape), slices)
-    raise OrpoError(
-        f"plan.topology={topology} is not valid. Use CHIP:SHAPE, such as v5e:4x4 or v5p:4x4x4, "
-        f"with one of {', '.join(_TPUS)}. Or use h100:COUNT or a100:COUNT."
+    if chip in _TPUS and re.fullmatch(r"[1-9]\d*(x[1-9]\d*){1,2}", shape):
+        if find_spec("libtpu"):
+            yield _tpus(chip, shape, slices)
+            return
+        count = math.prod(map(int, shape.split("x"))) * (2 if chip == "v3" else 1)
+        absent = AbsentChip("tpu", CHIPS[chip].kinds[0], 2 if chip in _TWO_CORES else 1, count)
+    elif chip in _GPUS and re.fullmatch(r"[1-9]\d*", shape):
+        count = int(shape)
+        if slices != 1 or (count > _GPUS_A_HOST and count % _GPUS_A_HOST):
+            raise OrpoError(
+                f"GPUs come in hosts of up to {_GPUS_A_HOST}, and have no slices. Use a count such "
+                f"as plan.topology={chip}:4 or {chip}:16, and leave plan.slices out."
+            )
+        if any(find_spec(f"jax_cuda{release}_plugin") for release in (12, 13)):
+            yield _gpus(chip, count)
+            return
+        island = min(count, _GPUS_A_HOST)
+        absent = AbsentChip("gpu", CHIPS[chip].kinds[0], 1, island, f"{_GPUS[chip][0]}.0")
+    else:
+        raise OrpoError(
+            f"plan.topology={topology} is not valid. Use CHIP:SHAPE, such as v5e:4x4 or v5p:4x4x4, "
+            f"with one of {', '.join(_TPUS)}. Or use h100:COUNT or a100:COUNT."
+        )
+    if count * slices > _MOST_STAND_INS:
+        raise OrpoError(f"Without its compiler, a plan takes up to {_MOST_STAND_INS:,} devices.")
+    extra = "tpu" if absent.platform == "tpu" else "cuda12"
+    notice(
+        f"the {absent.platform.upper()} compiler is not installed, so programs are only lowered, "
+        f"and memory is our own estimate. To compile: pip install 'jax[{extra}]=={jax.__version__}'"
     )
+    with standing_in(absent, count * slices) as devices:
+        yield devices
 
 
 def _tpus(chip: str, shape: str, slices: int) -> list[Any]:
-    if find_spec("libtpu") is None:
-        raise _no_compiler("TPU", "tpu")
     jax.config.update("jax_platforms", "cpu")  # A real TPU would wait for its slice's other hosts.
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # Or libtpu asks a cloud metadata address who we are.
     quiet = {"TPU_ACCELERATOR_TYPE": "v5litepod-1", "TPU_WORKER_HOSTNAMES": "localhost"}
     for name, value in (quiet | {"ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}).items():
         os.environ.setdefault(name, value)
     options: dict[str, Any] = {"num_slices": slices}
-    if chip in ("v4", "v5p"):  # Their chips' two cores act as one device.
+    if chip in _TWO_CORES:
         options["chip_config_name"] = "megacore"
     if shape == "1x1":
         options["chips_per_host_bounds"] = (1, 1, 1)
@@ -56,14 +87,7 @@ def _tpus(chip: str, shape: str, slices: int) -> list[Any]:
         ) from error
 
 
-def _gpus(chip: str, count: int, slices: int) -> list[Any]:
-    if slices != 1 or (count > _GPUS_A_HOST and count % _GPUS_A_HOST):
-        raise OrpoError(
-            f"GPUs come in hosts of up to {_GPUS_A_HOST}, and have no slices. Use a count such as "
-            f"plan.topology={chip}:4 or {chip}:16, and leave plan.slices out."
-        )
-    if not any(find_spec(f"jax_cuda{release}_plugin") for release in (12, 13)):
-        raise _no_compiler("GPU", "cuda12")
+def _gpus(chip: str, count: int) -> list[Any]:
     jax.config.update("jax_platforms", "cpu")  # A real GPU would give up its memory to us.
     os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {_UNTUNED}"
     jax.devices()  # This loads the plugin.
@@ -100,11 +124,4 @@ def _describe_gpu(chip: str) -> str:
         f'platform_name: "CUDA" device_description_str: "{CHIPS[chip].kinds[0]}" '
         f"gpu_device_info {{ {listed} }} "
         "runtime_version { major: 12 minor: 8 } dnn_version_info { major: 9 minor: 7 }"
-    )
-
-
-def _no_compiler(kind: str, extra: str) -> OrpoError:
-    return OrpoError(
-        f"task=plan needs the {kind} compiler, which runs on Linux with no {kind}. "
-        f"Install it with: pip install 'jax[{extra}]=={jax.__version__}'"
     )

@@ -64,6 +64,18 @@ def join(
     console.set_quiet(not is_main())
 
 
+def require_joined() -> None:
+    """On a slice, a script that looks at its devices first has started JAX without joining."""
+    import jax
+
+    if jax.process_count() != count():
+        raise OrpoError(
+            f"JAX has {jax.process_count()} hosts, but they never joined, so each would act as the "
+            "only one. Call jax.distributed.initialize() before anything that uses a device, such "
+            "as jax.devices(), or call orpo_exp first."
+        )
+
+
 def _way_to_join(
     address: str | None, num_processes: int | None, process_id: int | None, needs_devices: bool
 ) -> dict[str, Any] | None:

@@ -30,3 +30,14 @@ def has_unopened_tpu() -> bool:
 
     chips, _ = hardware_utils.num_available_tpu_chips_and_device_id()
     return chips > 0 and not xla_bridge.backends_are_initialized()
+
+
+def drop_unused_kernels() -> None:
+    """JAX 0.10 keeps a Pallas call whose results nothing reads, such as the forward kernel in a
+    backward pass that has saved them. Later releases drop it, as this then does."""
+    import jax
+    from jax._src.interpreters import partial_eval
+    from jax._src.pallas.pallas_call import pallas_call_p
+
+    if jax.__version_info__ < (0, 11):
+        partial_eval.dce_rules.pop(pallas_call_p, None)

@@ -1,5 +1,6 @@
 """The device mesh, and the one table from logical axes to mesh axes."""
 
+from jax.experimental.layout import Layout, with_layout_constraint
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,10 +11,13 @@ from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from orpo_exp.errors import OrpoError
+from orpo_exp.parallel import stand_ins
 
 RULES: dict[str, tuple[str, ...]] = {
     "rows": ("data", "fsdp"),
-    "embed": ("fsdp",),
+    "length": ("sequence",),
+    "tokens": ("data", "fsdp", "sequence"),  # Rows and their length, as one dimension.
+    "embed": ("fsdp", "sequence"),
     "heads": ("tensor",),
     "mlp": ("tensor",),
     "vocab": ("tensor",),
@@ -29,39 +33,58 @@ def make_mesh(
     data: int | None = None,
     fsdp: int | None = None,
     tensor: int | None = None,
+    sequence: int | None = None,
     over: Sequence[Any] | None = None,
 ) -> Mesh:
     """A mesh `over` some devices, or all. An axis of size -1 takes the devices that are left,
     and so does `fsdp` if it has no size."""
-    over, data, fsdp, tensor = over or jax.devices(), data or 1, fsdp or -1, tensor or 1
-    asked = {"data": data, "fsdp": fsdp, "tensor": tensor}
+    over = over or jax.devices()
+    asked = {
+        "data": data or 1,
+        "fsdp": fsdp or -1,
+        "sequence": sequence or 1,
+        "tensor": tensor or 1,
+    }
     devices = len(over)
     fixed = math.prod(size for size in asked.values() if size != -1)
     shape = [devices // fixed if size == -1 else size for size in asked.values()]
     if math.prod(shape) != devices:
-        sizes = " ".join(f"mesh.{axis}={size}" for axis, size in asked.items())
+        shown = {axis: size for axis, size in asked.items() if (axis, size) != ("sequence", 1)}
+        sizes = " ".join(f"mesh.{axis}={size}" for axis, size in shown.items())
         raise OrpoError(
             f"{sizes} does not fit the {devices} device(s). "
             f"Make the sizes multiply to {devices}, or use mesh=auto."
         )
-    return Mesh(_arrange(shape, over), tuple(asked))
+    return stand_ins.mesh_kind()(_arrange(shape, over), tuple(asked))
 
 
 def _arrange(shape: list[int], devices: Sequence[Any]) -> np.ndarray:
-    """Links between slices are slow, so `data` crosses them first, then `fsdp`, never `tensor`."""
+    """Links between slices are slow, so `data` crosses them first, then `fsdp`, and no other."""
     slices = len({getattr(device, "slice_index", 0) for device in devices})
     if slices == 1 or devices[0].platform != "tpu":
         return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
-    between = [math.gcd(shape[0], slices), slices // math.gcd(shape[0], slices), 1]
+    between = [math.gcd(shape[0], slices), slices // math.gcd(shape[0], slices), 1, 1]
     if shape[1] % between[1]:
         raise OrpoError(
-            f"mesh.tensor={shape[2]} would span the {slices} slices. "
+            f"mesh.sequence={shape[2]} with mesh.tensor={shape[3]} would span the {slices} slices. "
             f"Make mesh.data times mesh.fsdp a multiple of {slices}."
         )
     within = [size // ways for size, ways in zip(shape, between, strict=True)]
     return mesh_utils.create_hybrid_device_mesh(
         within, between, devices, allow_split_physical_axes=True
     )
+
+
+def device_of(mesh: Mesh) -> Any:
+    """One of its devices, or the absent one that they stand in for."""
+    return getattr(mesh, "stands_for", None) or mesh.devices.flat[0]
+
+
+def lowered(program: Any, mesh: Mesh, *arguments: Any) -> Any:
+    """A jitted program, lowered for the mesh's kind of device."""
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        absent = getattr(mesh, "stands_for", None)
+        return program.trace(*arguments).lower(lowering_platforms=absent and (absent.target,))
 
 
 def platform() -> str:
@@ -73,9 +96,15 @@ def platform() -> str:
 
 def compiler_options(mesh: Mesh) -> dict[str, str] | None:
     """On a CPU, XLA's matrix library is fastest for products, and slower for the rest."""
-    if mesh.devices.flat[0].platform != "cpu":
+    if device_of(mesh).platform != "cpu":
         return None
     return {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+
+
+def devices_along_a_row(length: int) -> int:
+    """Among how many the current mesh shares a row of this length."""
+    ways = jax.sharding.get_abstract_mesh().shape.get("sequence", 1)
+    return 1 if length % ways else ways
 
 
 def row_count(mesh: Mesh) -> int:
@@ -84,12 +113,14 @@ def row_count(mesh: Mesh) -> int:
 
 
 def partition(mesh: Mesh | AbstractMesh, axes: Axes, shape: Sequence[int]) -> PartitionSpec:
-    """A dimension that its mesh axes don't divide stays whole, so any model fits any mesh."""
+    """A dimension stays whole on the axes that don't divide it, so any model fits any mesh."""
     spec = []
     for axis, size in zip(axes, shape, strict=True):
         names = tuple(name for name in RULES.get(axis or "", ()) if name in mesh.shape)
-        ways = math.prod(mesh.shape[name] for name in names)
-        spec.append(names if ways > 1 and size % ways == 0 else None)
+        names = tuple(name for name in names if mesh.shape[name] > 1)
+        while size % math.prod(mesh.shape[name] for name in names):
+            names = names[:-1]
+        spec.append(names or None)
     return PartitionSpec(*spec)
 
 
@@ -104,6 +135,16 @@ def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
     if mesh.empty:
         return x
     return jax.lax.with_sharding_constraint(x, partition(mesh, axes, x.shape))
+
+
+def row_major(weight: jax.Array, *axes: str | None) -> jax.Array:
+    """On GPUs, scattering a layer's gradient would otherwise transpose its whole stack."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if platform() != "gpu" or mesh.size <= 1:
+        return weight
+    spec, layout = partition(mesh, axes, weight.shape), Layout(tuple(range(weight.ndim)))
+    pin = jax.shard_map(lambda x: with_layout_constraint(x, layout), in_specs=spec, out_specs=spec)
+    return pin(weight)
 
 
 def shardings_of(tree: Any) -> Any:

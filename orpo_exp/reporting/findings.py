@@ -37,7 +37,8 @@ class Change(NamedTuple):
 
 def change(run: Run) -> Change | None:
     keys = [key for key in run.after if key in run.before]
-    if not keys or not run.step:
+    is_reward_model = bool(keys) and "rewards/chosen" in run.after[keys[0]]
+    if not keys or not run.step or is_reward_model:
         return None
     before, after = logps(run.before, keys), logps(run.after, keys)
     gained = log_odds(after) - log_odds(before)
@@ -50,8 +51,7 @@ def _fell(moved: Estimate) -> bool:
 
 
 def chosen_fell(run: Run) -> bool:
-    is_language_model = "logps/chosen" in run.held_out
-    return is_language_model and (moved := change(run)) is not None and _fell(moved.chosen)
+    return (moved := change(run)) is not None and _fell(moved.chosen)
 
 
 def loops(metrics: dict[str, Any]) -> bool:
@@ -123,7 +123,7 @@ def findings(run: Run) -> Iterator[Finding]:
         yield Finding(f"The run {run.status}", run.summary.error)
     if run.status == Status.DIVERGED:
         return
-    if "logps/chosen" in run.held_out and (moved := change(run)):
+    if moved := change(run):
         yield from _of_likelihoods(run, moved)
     yield from of_answers(run.start.metrics, run.held_out if run.step else {})
     if says_nothing(run):

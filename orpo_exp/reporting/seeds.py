@@ -37,8 +37,12 @@ def interval(values: np.ndarray, sizes: np.ndarray) -> Estimate:
     """Of the mean over pairs. `values` are each prompt's sums, and `sizes` count its pairs."""
     value = float(values.mean(axis=0).sum() / sizes.sum())
     residuals = (values - value * sizes) / sizes.mean()
-    error, degrees = _error(residuals.mean(axis=0), seed_spread([residuals]), 1 / len(values))
-    half = error * float(statistics.scipy_stats().t.ppf(1 - LEVEL / 2, degrees))
+    half = statistics.mean(residuals.mean(axis=0), range(len(sizes))).high
+    if (spread := seed_spread([residuals])).observed > spread.by_chance:
+        # Each part gets its own quantile. With few seeds, a common one would cover too little.
+        quantile = statistics.scipy_stats().t.ppf(1 - LEVEL / 2, spread.degrees)
+        of_seeds = math.sqrt((spread.observed - spread.by_chance) / len(values))
+        half = math.hypot(half, quantile * of_seeds)
     return Estimate(value, value - half, value + half)
 
 
@@ -69,8 +73,6 @@ def _error(by_prompt: np.ndarray, spread: SeedSpread, share: float) -> tuple[flo
     if count < 2:
         return math.inf, 1
     of_prompts = float(by_prompt.var(ddof=1)) / count
-    if spread.observed <= spread.by_chance:
-        return math.sqrt(of_prompts), count - 1
     total = of_prompts + share * (spread.observed - spread.by_chance)
     doubt = of_prompts**2 / (count - 1) + (share * spread.observed) ** 2 / spread.degrees
     return math.sqrt(total), max(1.0, total**2 / doubt)

@@ -1,6 +1,7 @@
 """What a leaderboard comes to, in plain words. The terminal, the page and W&B all say this."""
 
 from collections.abc import Iterator
+from numbers import Real
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -120,7 +121,7 @@ def on_test_set(board: Leaderboard) -> dict[str, Any] | None:
     ends = [after for _, after in tested.values()]
     chance = board.metric.chance_of_lead(ends, [before])
     uses = sum(any(s.run.summary.test for s in setting.standings) for setting in board.settings)
-    known = [k for k in ends[0].metrics if all(end.metrics.get(k) is not None for end in ends)]
+    known = [k for k in ends[0].metrics if all(isinstance(x.metrics.get(k), Real) for x in ends)]
     return {
         "trial": first.name,
         "trials": [run.name for run in tested],

@@ -21,10 +21,12 @@ from orpo_exp.losses import LossConfig
 from orpo_exp.models.architecture import Architecture
 from orpo_exp.parallel.absent import absent_devices
 from orpo_exp.parallel.mesh import make_mesh
+from orpo_exp.parallel.stand_ins import AbsentChip
 from orpo_exp.storage.paths import write_text
 from orpo_exp.storage.run_folder import RunFolder
 from orpo_exp.storage.summary import Status
 from orpo_exp.training import memory
+from orpo_exp.training.cost import sampled_calls, step_bytes
 from orpo_exp.training.fit import attention_kernel, mean_fill
 from orpo_exp.training.layout import Layout
 from orpo_exp.training.setup import make_layout
@@ -35,23 +37,37 @@ _STEPS = 200  # Means are over up to this many.
 
 
 def run(job: Job, folder: RunFolder) -> None:
+    with absent_devices(job.config.plan.topology or "", job.config.plan.slices) as devices:
+        _plan(job, folder, devices)
+
+
+def _plan(job: Job, folder: RunFolder, devices: list[Any]) -> None:
     config, settings = job.config, job.config.plan
-    devices = absent_devices(settings.topology or "", settings.slices)
     mesh, model = make_mesh(**asdict(config.mesh), over=devices), model_shape(config)
     workload, data = _workload(job, model)
     if (window := fitting_window(config, model, mesh, workload)) < pick_max_length(config, model):
         notice(f"longer pairs would not fit, so a run would take data.max_length={window}.")
         config = replace(config, data=replace(config.data, max_length=window))
         workload, data = _workload(replace(job, config=config), model)
-    say(f"Compiling the job of {model.name} for {len(devices)} devices of {settings.topology}.")
+    say(f"Planning the job of {model.name} for {len(devices)} devices of {settings.topology}.")
     layout = make_layout(config, model, mesh, workload, job.shared.programs)
 
-    peaks, is_accepted = _peaks(config, layout)
+    programs, is_compiled = (
+        _lowered_programs(config, layout),
+        not isinstance(layout.device, AbsentChip),
+    )
+    if is_compiled:
+        peaks, is_accepted = _peaks(layout, programs)
+    else:
+        programs["training"] = layout.lower(layout.largest_call())
+        peaks, is_accepted = {"training": round(memory.estimated_gib(layout), 3)}, True
     limit = memory.usable_gib(layout.device) or 0
     found: dict[str, Any] = {
         "fits": is_accepted and max(peaks.values()) <= limit,
         "peak_gib": max(peaks.values()),
         "peaks_gib": peaks,
+        "memory": "compiled" if is_compiled else "estimate",
+        "programs": sorted({"training", *programs}),
         "limit_gib": limit,
         "state_gib": round(memory.resident_gib(layout), 2),
         "parameters": memory.count_parameters(Architecture(model.spec)),
@@ -91,13 +107,18 @@ def _workload(job: Job, model: ModelFolder) -> tuple[Workload, str | None]:
     return Workload(longest, longest, size), None
 
 
-def _peaks(config: Config, layout: Layout) -> tuple[dict[str, float], bool]:
-    """Each program's GiB, and whether the compiler accepted all. The state stays meanwhile."""
+def _lowered_programs(config: Config, layout: Layout) -> dict[str, Any]:
+    """All but the training step, by what they do."""
     lowered = layout.other_programs()
     if config.train.samples:
         prompts = (config.train.samples, int(layout.workload.scored[:, 0].max()))
         model = (layout.architecture, layout.mesh, layout.architecture.shapes(layout.mesh))
         lowered |= Generator(layout.programs, *model, [0], config.generate).lower(*prompts)
+    return lowered
+
+
+def _peaks(layout: Layout, lowered: dict[str, Any]) -> tuple[dict[str, float], bool]:
+    """Each program's GiB, and whether the compiler accepted all. The state stays meanwhile."""
     builds = {"training": partial(layout.compiled, layout.largest_call())}
     builds |= {name: program.compile for name, program in lowered.items()}
     peaks, resident = {}, memory.resident_gib(layout)
@@ -116,13 +137,16 @@ def _work(layout: Layout, folder: RunFolder, with_hlo: bool) -> dict[str, Any]:
     for number, call in enumerate(sorted(calls)):
         name = f"shape_{number}.hlo.txt" if with_hlo else None
         if name is not None:
-            folder.write(name, partial(write_text, text=layout.compiled(call).as_text()))
+            build = layout.lower if isinstance(layout.device, AbsentChip) else layout.compiled
+            folder.write(name, partial(write_text, text=build(call).as_text()))
         calls_per_step = calls[call] / len(batches)
         shapes.append({"slots": call.slots, "calls_per_step": calls_per_step, "hlo": name})
+    sent = step_bytes(layout, sampled_calls(layout, _STEPS))
     useful = np.mean([useful_flops(layout, batch) for batch in batches]) / 1e12
     return {
         "token_fill": mean_fill(layout, _STEPS),
         "useful_tflop": float(useful),
+        "exchanged_gb": {name: round(size / 1e9, 3) for name, size in sent._asdict().items()},
         "shapes": shapes,
     }
 
@@ -139,7 +163,12 @@ def _print(found: dict[str, Any]) -> None:
     say(f"  compute     {found['dtype']}, remat {found['remat']}")
     say(f"  work        {found['useful_tflop']:,.4g} useful TFLOP a step; {wasted}")
     say(f"  state       {found['state_gib']} GiB a device: weights, gradient and optimiser")
-    say(f"  peak        {found['peak_gib']} GiB a device, of {found['limit_gib']} GiB ({peaks})")
-    say("\nIt fits." if found["fits"] else "\nIt does not fit. Try any of these:")
+    sent = "{weights:,.1f} GB of weights, {activations:,.1f} GB of activations"
+    say(f"  exchanged   {sent.format_map(found['exchanged_gb'])}, a device and step (an estimate)")
+    is_estimate = found["memory"] == "estimate"
+    basis = "our own estimate, of training alone" if is_estimate else peaks
+    say(f"  peak        {found['peak_gib']} GiB a device, of {found['limit_gib']} GiB ({basis})")
+    subject = "By that estimate, it" if is_estimate else "It"
+    say(f"\n{subject} fits." if found["fits"] else f"\n{subject} does not fit. Try any of these:")
     for change in found["advice"]:
         say(f"  - {change}")

@@ -1,9 +1,9 @@
 """Chooses what the user left open: the mesh, the length of a row, and what to recompute.
 
-An example is never split, so with few for each row the longest one sets the time, and more rows
-add nothing. Devices on the tensor axis share a row instead, but exchange activations in every
-layer. Each choice is tried on some batches of the data's own lengths, and the quickest that fits in
-memory wins. None of this changes a result.
+An example lies in one row, so with few for each row the longest one sets the time, and more rows
+add nothing. Devices on the sequence and tensor axes share a row instead, but exchange activations
+in every layer. Each choice is tried on some batches of the data's own lengths, and the quickest
+that fits in memory wins. None of this changes a result.
 """
 
 import math
@@ -21,18 +21,17 @@ from orpo_exp.config.settings import Config
 from orpo_exp.console import notice, say, warn
 from orpo_exp.kernels.attention import pick_kernel
 from orpo_exp.models.spec import ModelSpec
-from orpo_exp.parallel.chips import chip_or_guess
 from orpo_exp.parallel.mesh import make_mesh, row_count
+from orpo_exp.parallel.stand_ins import AbsentChip
 from orpo_exp.training import memory
+from orpo_exp.training.cost import sampled_calls, step_seconds
 from orpo_exp.training.layout import Layout
 from orpo_exp.training.packed.layout import PackedLayout
-from orpo_exp.training.packed.row_plan import round_up
-from orpo_exp.training.packed.sharing import Sharing
+from orpo_exp.training.packed.row_plan import ALIGN, round_up
 from orpo_exp.training.workload import default_microbatch_tokens
 
 _CPU_KEPT_BYTES = 3 * 2**30  # A CPU's memory is shared, so beyond this it recomputes whole layers.
 _SAFE_SHARE = 0.9  # Of a device's memory, since the estimate is rough.
-_EFFICIENCY = 0.6  # The share of its peak that a device reaches while it computes.
 _WORTH_IT = 0.97  # A later choice must take at most this share of an earlier one's time.
 _BATCHES = 16
 _LOW_FILL = 0.6
@@ -48,10 +47,12 @@ def fit_layout(config: Config, start: Layout) -> Layout:
         choices = [choice for choice, need in zip(choices, needs, strict=True) if need <= room]
     best = choices[0]
     if len(choices) > 1:
-        seconds = list(map(_step_seconds, choices))
+        calls = _CallsByRows()
+        seconds = [step_seconds(choice, calls.of(choice)) for choice in choices]
         best = choices[next(n for n, s in enumerate(seconds) if _WORTH_IT * s <= min(seconds))]
     is_a_guess = config.train.remat == "auto" and best.architecture.remat == "light"
-    return _confirmed(best, usable) if usable and is_a_guess and config.task != "eval" else best
+    can_ask = config.task != "eval" and not isinstance(best.device, AbsentChip)
+    return _confirmed(best, usable) if usable and is_a_guess and can_ask else best
 
 
 def least_gib(config: Config, start: Layout) -> float:
@@ -62,25 +63,44 @@ def least_gib(config: Config, start: Layout) -> float:
 
 def inference_mesh(spec: ModelSpec, devices: Sequence[Any]) -> Mesh:
     """FSDP would gather every weight again for each token."""
-    return make_mesh(tensor=max(tensor_sizes(spec, devices), default=1), over=devices)
+    return make_mesh(tensor=max(tensor_sizes(spec, _joined(devices))), over=devices)
+
+
+def why_rows_stay_whole(spec: ModelSpec) -> str | None:
+    if any(stack.spec.delta for stack in spec.stacks):
+        return "linear attention, whose state passes from token to token"
+    return "an encoder" if spec.encoder else None
 
 
 def _all_choices(config: Config, start: Layout, usable: float | None) -> list[Layout]:
-    meshes = [start.mesh]
+    meshes, spec = [start.mesh], start.architecture.spec
     if config.mesh.is_auto and config.task != "eval" and isinstance(start, PackedLayout):
         devices = sorted(start.mesh.devices.flat, key=lambda device: device.id)
-        sizes = tensor_sizes(start.architecture.spec, devices)
-        meshes += [make_mesh(tensor=size, over=devices) for size in sizes]
+        joined = getattr(start.device, "island", None) or _joined(devices)
+        meshes = [
+            make_mesh(tensor=tensor, sequence=sequence, over=devices)
+            for sequence in _divisors(1 if why_rows_stay_whole(spec) else ALIGN)
+            for tensor in tensor_sizes(spec, joined)
+            if math.gcd(joined, spec.heads) % (sequence * tensor) == 0
+        ]
     return [choice for mesh in meshes for choice in _choices(config, start, mesh, usable)]
 
 
-def tensor_sizes(spec: ModelSpec, devices: Sequence[Any]) -> list[int]:
-    """Those above 1 that split a layer evenly, among devices that fast links join."""
-    island = "slice_index" if devices[0].platform == "tpu" else "process_index"
-    joined = Counter(getattr(device, island, 0) for device in devices).values()
+def tensor_sizes(spec: ModelSpec, joined: int) -> list[int]:
+    """Those that split a layer evenly, among so many devices."""
     heads = spec.heads if spec.num_kv_heads == 1 else spec.num_kv_heads
-    most = math.gcd(heads, spec.mlp_width, spec.experts.width if spec.experts else 0, *joined)
-    return [size for size in range(2, most + 1) if most % size == 0]
+    widths = (spec.mlp_width, spec.experts.width if spec.experts else 0)
+    return _divisors(math.gcd(heads, *widths, joined))
+
+
+def _joined(devices: Sequence[Any]) -> int:
+    """How many devices fast links join."""
+    island = "slice_index" if devices[0].platform == "tpu" else "process_index"
+    return math.gcd(*Counter(getattr(device, island, 0) for device in devices).values())
+
+
+def _divisors(number: int) -> list[int]:
+    return [size for size in range(1, number + 1) if number % size == 0]
 
 
 def _choices(config: Config, start: Layout, mesh: Mesh, usable: float | None) -> Iterator[Layout]:
@@ -89,18 +109,22 @@ def _choices(config: Config, start: Layout, mesh: Mesh, usable: float | None) ->
     if usable is None and all(spec.load_shape):
         most *= 2  # Each expert's last tile is part empty, which matters less in a longer row.
     asked = [train.microbatch_tokens] if train.microbatch_tokens else [most, most // 2, most // 4]
+    asked = [slots * mesh.shape["sequence"] for slots in asked]
     # Every row computes the step's common prefix again, so a long one gets room of its own.
     if not train.microbatch_tokens and (common := _common_prefix(start)) > most // 8:
-        asked.insert(0, round_up(max(most + common, 2 * common)))
+        asked.insert(0, round_up(max(asked[0] + common, 2 * common)))
     # Rows much longer than a device's share of a step would only hold filler.
     useful = round_up(
         max(slots.max(), 1.25 * start.workload.batch_size * slots.mean() / row_count(mesh))
     )
     for limit in dict.fromkeys(min(limit, useful) for limit in asked[: None if usable else 1]):
         remats = ["light", "full"] if train.remat == "auto" else [train.remat]
-        if usable is None and train.remat == "auto":
+        is_shared_for_memory = mesh.shape["sequence"] > 1 and not config.mesh.is_auto
+        if train.remat == "auto" and is_shared_for_memory and slots.max() > asked[0]:
+            remats = ["full"]
+        elif usable is None and train.remat == "auto":
             each = 5 * spec.width + 2 * spec.active_mlp_width
-            kept = spec.layers * max(limit, slots.max()) * each
+            kept = spec.layers * max(limit, slots.max()) * each / mesh.shape["sequence"]
             is_small = kept * jnp.dtype(architecture.dtype).itemsize <= _CPU_KEPT_BYTES
             remats = ["light" if is_small else "full"]
         for remat in remats:
@@ -112,8 +136,7 @@ def _choices(config: Config, start: Layout, mesh: Mesh, usable: float | None) ->
 def _common_prefix(layout: Layout) -> int:
     if not isinstance(layout, PackedLayout):
         return 0
-    steps = layout.workload.batches(_BATCHES)
-    return int(np.median([Sharing(step, layout.has_encoder).common for step in steps]))
+    return int(np.median([step.common for step in layout.sampled_steps]))
 
 
 def example_slots(layout: Layout) -> np.ndarray:
@@ -124,24 +147,16 @@ def example_slots(layout: Layout) -> np.ndarray:
     return 2 * (lengths[:, 0] + lengths[:, 1:].max(axis=1))
 
 
-def _step_seconds(layout: Layout) -> float:
-    """Only good for comparing. The weights' traffic hides behind compute, and the rest doesn't."""
-    architecture, chip = layout.architecture, chip_or_guess(layout.device)
-    spec, tensor = architecture.spec, layout.mesh.shape["tensor"]
-    weights, size = (
-        memory.count_parameters(architecture) / tensor,
-        jnp.dtype(architecture.dtype).itemsize,
-    )
-    recomputes = architecture.remat == "full"
-    passes = (2 if architecture.lora else 3) + 0.75 * recomputes
-    active = sum(architecture.active_sizes().values()) / tensor
-    compute = 2 * passes * active / (_EFFICIENCY * chip.tflops * 1e12)
-    exchanged = (4 + recomputes) * spec.layers * spec.width * size * 2 * (1 - 1 / tensor)
-    gathered = 3 * weights * size * (1 - 1 / layout.mesh.shape["fsdp"])
-    link, batches = chip.link_gb * 1e9, layout.workload.batches(_BATCHES)
-    slots = np.array([call.slots for batch in batches for call in layout.work(batch).calls])
-    seconds = np.maximum(slots * compute, gathered / link) + slots * exchanged / link
-    return seconds.sum() / len(batches)
+class _CallsByRows:
+    """Meshes with the same rows plan the same calls."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[int, int], list[list[int]]] = {}
+
+    def of(self, layout: Layout) -> list[list[int]]:
+        if (key := (layout.devices, layout.limit)) not in self._known:
+            self._known[key] = sampled_calls(layout, _BATCHES)
+        return self._known[key]
 
 
 def _confirmed(layout: Layout, usable: float) -> Layout:
@@ -156,7 +171,14 @@ def _confirmed(layout: Layout, usable: float) -> Layout:
 
 
 def attention_kernel(layout: Layout) -> str:
-    return pick_kernel(layout.device.platform, layout.architecture.fused_attention)
+    architecture, spec = layout.architecture, layout.architecture.spec
+    return pick_kernel(
+        layout.device.platform,
+        architecture.fused_attention,
+        architecture.dtype,
+        spec.head_size,
+        has_cap=bool(spec.attention_cap),
+    )
 
 
 def mean_fill(layout: Layout, most_steps: int = _BATCHES) -> float:

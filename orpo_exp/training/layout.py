@@ -16,7 +16,7 @@ from orpo_exp.kernels.quantized import STORED_AS
 from orpo_exp.losses import LossConfig
 from orpo_exp.losses.groups import Counts
 from orpo_exp.models.architecture import Architecture
-from orpo_exp.parallel.mesh import row_count
+from orpo_exp.parallel.mesh import device_of, row_count
 from orpo_exp.parallel.programs import Programs
 from orpo_exp.training.optimizers import Optimizer
 from orpo_exp.training.packed.row_plan import Planner, Shape, row_lengths, two_stream_shapes
@@ -47,7 +47,7 @@ class Layout(ABC):
     architecture: Architecture
     mesh: Mesh
     loss: LossConfig
-    limit: int  # The slots that a device holds at once.
+    limit: int  # The slots of a row, which the devices along `mesh.sequence` share.
     workload: Workload
     optimizer: Optimizer = field(default_factory=Optimizer)
     programs: Programs = field(default_factory=Programs)
@@ -83,6 +83,9 @@ class Layout(ABC):
         """The one that needs the most memory."""
 
     @abstractmethod
+    def lower(self, call: Call) -> Any: ...
+
+    @abstractmethod
     def compiled(self, call: Call) -> Any: ...
 
     def other_programs(self) -> dict[str, Any]:
@@ -116,7 +119,7 @@ class Layout(ABC):
 
     @property
     def device(self) -> Any:
-        return self.mesh.devices.flat[0]
+        return device_of(self.mesh)
 
     def abstract_state(self) -> TrainState:
         return abstract_state(self.architecture, self.mesh, self.optimizer)

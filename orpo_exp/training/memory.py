@@ -55,6 +55,7 @@ def estimated_gib(layout: Layout) -> float:
     architecture, tensor = layout.architecture, layout.mesh.shape["tensor"]
     spec, size = architecture.spec, jnp.dtype(architecture.dtype).itemsize
     slots = max(layout.limit, int(layout.workload.trained.sum(axis=1).max()))
+    slots //= layout.mesh.shape["sequence"]
     split = 2 * (spec.head_size * (spec.heads + spec.num_kv_heads) + spec.active_mlp_width) / tensor
     kept = spec.width if architecture.remat == "full" else 3 * spec.width + split
     working = 8 * (spec.width + spec.active_mlp_width / tensor)
@@ -109,7 +110,7 @@ def advice(config: Config, layout: Layout, limit_gib: float | None) -> list[str]
         "use train.layout=packed": config.train.layout != "packed",
         "set train.remat=full": architecture.remat != "full",
         f"lower train.microbatch_tokens from {layout.limit}": layout.limit > 1.1 * longest,
-        "use more devices, or raise mesh.tensor": True,
+        "use more devices, or raise mesh.sequence or mesh.tensor": True,
         "set model.dtype=bfloat16": architecture.dtype != "bfloat16",
         "lower data.max_length, as a row holds at least one whole example": True,
     }

@@ -19,13 +19,22 @@ from orpo_exp.losses.check import check_shares
 from orpo_exp.models.architecture import Architecture
 from orpo_exp.models.lora import Lora, pick_lora
 from orpo_exp.parallel import hosts
+from orpo_exp.parallel.mesh import device_of
 from orpo_exp.parallel.programs import Programs
 from orpo_exp.storage.paths import cache_folder
 from orpo_exp.training import memory
-from orpo_exp.training.fit import announce, example_slots, fit_layout, inference_mesh, least_gib
+from orpo_exp.training.fit import (
+    announce,
+    example_slots,
+    fit_layout,
+    inference_mesh,
+    least_gib,
+    why_rows_stay_whole,
+)
 from orpo_exp.training.layout import Layout
 from orpo_exp.training.optimizers import checked_optimizer, find_optimizer
 from orpo_exp.training.packed.layout import PackedLayout
+from orpo_exp.training.packed.row_plan import ALIGN
 from orpo_exp.training.padded.layout import PaddedLayout
 from orpo_exp.training.state import decay_mask, default_dtype
 from orpo_exp.training.workload import Workload
@@ -40,14 +49,14 @@ def make_layout(
     """Under `mesh=auto`, the layout may have another mesh over the same devices."""
     start = _open_layout(config, model, mesh, workload, programs)
     if not isinstance(start, LAYOUTS[config.train.layout]):
-        notice("train.layout=padded holds plain pairs alone, so this job is packed.")
+        notice("train.layout=padded holds plain pairs on whole rows, so this job is packed.")
     if config.job_kind.has_optimizer:
         params = start.architecture.shapes(mesh)[0]
         decays = decay_mask(start.architecture, params)
         start.optimizer = checked_optimizer(config.optim, params, decays)
 
     longest, asked = int(example_slots(start).max()), config.train.microbatch_tokens
-    if asked is not None and asked < longest and not workload.is_guess:
+    if asked is not None and asked * mesh.shape["sequence"] < longest and not workload.is_guess:
         notice(
             f"train.microbatch_tokens={asked} is below the longest example's {longest} slots. "
             "An example is never split, so it is raised for the microbatches that need more."
@@ -69,7 +78,8 @@ def _open_layout(
     config: Config, model: ModelFolder, mesh: Mesh, workload: Workload, programs: Programs
 ) -> Layout:
     """With the length of its rows and its remat still to be chosen."""
-    device, loss = mesh.devices.flat[0], LossConfig.of(config.loss)
+    device, loss = device_of(mesh), LossConfig.of(config.loss)
+    _check_sequence(model, mesh)
     is_new_loss = loss.flag("DECODER_ONLY", False) or loss.unit in (Unit.VERDICT, Unit.RANKING)
     if model.spec.encoder and is_new_loss:
         raise OrpoError(
@@ -83,13 +93,23 @@ def _open_layout(
         lora=lora_of(config.model.lora, model),
         fused_attention=is_fused(config, model, device),
     )
-    kind = (
-        LAYOUTS[config.train.layout] if workload.is_plain and loss.needs_only_sums else PackedLayout
-    )
+    can_pad = workload.is_plain and loss.needs_only_sums and mesh.shape["sequence"] == 1
+    kind = LAYOUTS[config.train.layout] if can_pad else PackedLayout
     reserved = _reward_model_gib(config, mesh)
     if config.job_kind.is_online and loss.needs_reference:  # The answers aren't known ahead.
         reserved += memory.bytes_on_a_device(architecture.shapes(mesh)[0]) / memory.GIB
     return kind(architecture, mesh, loss, 0, workload, programs=programs, reserved_gib=reserved)
+
+
+def _check_sequence(model: ModelFolder, mesh: Mesh) -> None:
+    ways = mesh.shape["sequence"]
+    if ways > 1 and (cause := why_rows_stay_whole(model.spec)):
+        raise OrpoError(
+            f"mesh.sequence={ways} can't share the rows of {model.name}, which has {cause}. "
+            "Use mesh.tensor to share a row, or mesh=auto."
+        )
+    if ALIGN % ways:
+        raise OrpoError(f"mesh.sequence={ways} doesn't divide a row. Use 2, 4, 8, 16 or {ALIGN}.")
 
 
 def _reward_model_gib(config: Config, mesh: Mesh) -> float:
@@ -100,7 +120,7 @@ def _reward_model_gib(config: Config, mesh: Mesh) -> float:
     spec, devices = find_model_as("judge.path", config.judge.path).spec, list(mesh.devices.flat)
     if config.mesh.is_auto:
         mesh = inference_mesh(spec, sorted(devices, key=lambda device: device.id))
-    dtype = config.model.dtype or default_dtype(devices[0].platform)
+    dtype = config.model.dtype or default_dtype(device_of(mesh).platform)
     _, frozen = Architecture(spec, dtype, lora=Lora(1, 1.0, ())).shapes(mesh)
     return memory.bytes_on_a_device(frozen) / memory.GIB
 
@@ -160,7 +180,7 @@ def use_compile_cache(config: Config) -> None:
     # Only process 0 writes it, and on GPUs it would then skip the tuning that the others wait for.
     is_shared = bool(os.environ.get("JAX_COMPILATION_CACHE_DIR"))
     is_uneven = hosts.count() > 1 and jax.default_backend() in (["cpu"] + ["gpu"] * (not is_shared))
-    if is_uneven or not config.train.compile_cache:
+    if is_uneven or config.task == "plan" or not config.train.compile_cache:  # A plan can't load one.
         jax.config.update("jax_enable_compilation_cache", False)
     elif not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))

@@ -16,6 +16,7 @@ from orpo_exp.models.architecture import Architecture
 from orpo_exp.parallel.mesh import (
     LEAF_BY_LEAF,
     compiler_options,
+    lowered,
     place_rows,
     sharding,
     shardings_of,
@@ -124,8 +125,8 @@ class InPlacePrograms(StepPrograms):
             compiler_options=compiler_options(self.mesh),
         )
         abstract_rows = place_rows(rows, self.mesh, abstract=True)
-        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            return add.lower(weights[0], metrics, weights, abstract_rows, totals, self._hyperparams)
+        arguments = (weights[0], metrics, weights, abstract_rows, totals, self._hyperparams)
+        return lowered(add, self.mesh, *arguments)
 
 
 def _by_shape(*all_else_that_decides_a_program: Hashable) -> dict[Hashable, Future]:

@@ -3,23 +3,23 @@
 python -m tests.goldens.regenerate      # from the repository's root
 """
 
-import lm_eval
-from lm_eval.tasks import TaskManager
-from tests.harness_tasks import NAMES, write_tasks
 import json
 import tempfile
 from pathlib import Path
 
+import lm_eval
 import peft
 import tokenizers
 import torch
 import transformers
 import trl
+from lm_eval.tasks import TaskManager
 from safetensors.numpy import load_file
 
 from benchmarks import run_grpo, run_trl
 from benchmarks.run_trl import token_logprobs
 from tests import tiny
+from tests.harness_tasks import NAMES, write_tasks
 
 TRL_RUNS = {
     "llama": {"learning_rate": 1e-3},

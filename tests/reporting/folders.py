@@ -13,7 +13,14 @@ START = -2 + np.random.RandomState(0).normal(0, 0.2, (PAIRS, 2))
 
 
 def make_run(
-    path, chosen=0.0, rejected=0.0, losses=(2.0, 1.9, 1.8), settings=(), start=START, categories=None, **summary
+    path,
+    chosen=0.0,
+    rejected=0.0,
+    losses=(2.0, 1.9, 1.8),
+    settings=(),
+    start=START,
+    categories=None,
+    **summary,
 ):
     """`chosen` and `rejected` are how far the held-out log-probabilities moved."""
     path.mkdir()

@@ -59,6 +59,7 @@ def pages(model, tmp_path_factory):
     rows = [pair | {"kind": "ab"[n % 2]} for n, pair in enumerate(make_pairs(12))]
     data = write_jsonl(root / "rows.jsonl", rows)
     run(root / "evaluation", model, data, "task=eval data.columns.category=kind")
+    write_run_report(RunFolder(root / "evaluation"))  # With the charts, which `run` leaves out.
     return root
 
 

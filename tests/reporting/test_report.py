@@ -3,20 +3,18 @@
 import csv
 import json
 import re
-import shutil
 import threading
 from html.parser import HTMLParser
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
-from playwright.sync_api import sync_playwright
 from scipy import stats
 
 from orpo_exp.reporting import charts, statistics
 from orpo_exp.reporting.findings import findings
 from orpo_exp.reporting.ranking import rank
-from orpo_exp.reporting.verdict import notes, verdict
+from orpo_exp.reporting.verdict import verdict
 from orpo_exp.reporting.write import write_sweep_report
 from tests.helpers import command
 from tests.reporting.folders import ATTACK, PAIRS, make_run, make_sweep

@@ -10,12 +10,12 @@ from scipy import stats
 
 from orpo_exp.reporting import seeds as seeds_module
 from orpo_exp.reporting import statistics
-from orpo_exp.storage.run_folder import RunFolder
 from orpo_exp.reporting.metric import Metric
 from orpo_exp.reporting.ranking import rank
 from orpo_exp.reporting.runs import Evidence, Run
 from orpo_exp.reporting.verdict import verdict
 from orpo_exp.reporting.write import write_sweep_report
+from orpo_exp.storage.run_folder import RunFolder
 from orpo_exp.storage.summary import Summary
 from tests.reporting.folders import PAIRS, make_run, make_sweep
 
@@ -65,7 +65,9 @@ def test_of_identical_settings_a_best_is_named_at_most_one_time_in_twenty(settin
 
 def test_a_gap_of_five_points_on_a_thousand_prompts_is_found_four_times_in_five():
     random = np.random.RandomState(0)
-    lead = np.hypot(0.3, 0.3) * stats.norm.ppf(stats.norm.cdf(0.1 / np.hypot(0.3, 0.3)) + 0.05) - 0.1
+    lead = (
+        np.hypot(0.3, 0.3) * stats.norm.ppf(stats.norm.cdf(0.1 / np.hypot(0.3, 0.3)) + 0.05) - 0.1
+    )
     boards = (rank(simulated(random, 4, pairs=1000, seeds=3, lead=lead)) for _ in range(30))
     assert np.mean(["best setting is loss.beta=0." in str(verdict(b)) for b in boards]) >= 0.8
 
@@ -77,7 +79,7 @@ def test_an_interval_over_seeds_and_prompts_holds_the_true_mean():
         return random.normal(0, 1, 200) + random.normal(0, 0.2, (3, 1)) + random.randn(3, 200)
 
     found = [seeds_module.interval(draw(), np.ones(200)) for _ in range(1000)]
-    assert np.mean([not own.low <= 0 <= own.high for own in found]) <= 0.07
+    assert np.mean([not own.low <= 0 <= own.high for own in found]) <= 0.06
 
 
 def with_answers(run, **faults):

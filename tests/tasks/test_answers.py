@@ -1,9 +1,5 @@
 """Generating, chatting, comparing, pairing and iterating."""
 
-from orpo_exp.config.settings import GenerateSettings
-from orpo_exp.inference.generate import Generator, Request
-from orpo_exp.parallel.mesh import make_mesh
-from tests.helpers import PROGRAMS, load_model
 import csv
 import io
 import json
@@ -15,12 +11,17 @@ import pandas
 import pytest
 
 import orpo_exp
+from orpo_exp.config.settings import GenerateSettings
 from orpo_exp.errors import OrpoError
 from orpo_exp.evaluation.quality import answer_metrics
+from orpo_exp.inference.generate import Generator, Request
+from orpo_exp.parallel.mesh import make_mesh
 from tests import tiny
 from tests.helpers import (
+    PROGRAMS,
     arguments,
     command,
+    load_model,
     metrics,
     on_hosts,
     read_jsonl,

@@ -52,7 +52,7 @@ def test_a_small_model_fits_two_slices_with_the_splash_kernel(tmp_path):
     assert found["fits"]
     assert 0 < found["peak_gib"] < found["limit_gib"] == 15.75
     assert (found["attention"], found["dtype"]) == ("splash", "bfloat16")
-    assert found["mesh"] == {"data": 2, "fsdp": 2, "tensor": 2}
+    assert found["mesh"] == {"data": 2, "fsdp": 2, "sequence": 1, "tensor": 2}
 
 
 @needs_compiler

@@ -1,14 +1,14 @@
 """Steps in the packed layout: plans the rows, packs them, and gives them to `orpo_step`."""
 
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from orpo_exp.losses.groups import Counts, group_shape, groups_of
 from orpo_exp.parallel.allocator import release_memory
-from orpo_exp.parallel.mesh import local_rows
+from orpo_exp.parallel.mesh import local_rows, lowered
 from orpo_exp.training.layout import Call, Layout, Work
 from orpo_exp.training.packed.batch import PackedBatch, stack
 from orpo_exp.training.packed.pack import Capacity, PackedRows, pack, power_of_two
@@ -18,6 +18,7 @@ from orpo_exp.training.packed.sharing import Sharing
 from orpo_exp.training.state import TrainState
 from orpo_exp.training.step import orpo_step
 from orpo_exp.training.step_programs import InPlacePrograms
+from orpo_exp.training.workload import Workload
 from orpo_exp.trees.example import Example
 from orpo_exp.trees.needs import Unit
 from orpo_exp.types import Metrics
@@ -84,9 +85,14 @@ class PackedLayout(Layout):
     def compiled(self, call: Call) -> Any:
         return self._programs.compile([self.empty_rows(call)])[0]
 
+    def lower(self, call: Call) -> Any:
+        return self._programs.lower(self.empty_rows(call))
+
     def other_programs(self) -> dict[str, Any]:
         state = self.abstract_state()
-        update = self._programs.jitted_update.lower(state, state.params, np.float32(0))
+        update = lowered(
+            self._programs.jitted_update, self.mesh, state, state.params, np.float32(0)
+        )
         return {"update": update} | super().other_programs()
 
     def empty_rows(self, call: Call) -> PackedRows:
@@ -128,18 +134,18 @@ class PackedLayout(Layout):
     def _usual_tables(self) -> Tables:
         """Roomy, so that a later step seldom needs larger ones."""
         found = []
-        for step in self._sampled_steps:
+        for step in self.sampled_steps:
             share = min(1, _HEADROOM * self.limit / step.distinct)
             found.append(self._tables(step, share * self._table_sizes(step.examples).sum(axis=0)))
         return Tables(*np.max(found, axis=0).tolist())
 
-    @cached_property
-    def _sampled_steps(self) -> list[Sharing]:
-        return [Sharing(step, self.has_encoder) for step in self.workload.batches(_SAMPLED_STEPS)]
+    @property
+    def sampled_steps(self) -> list[Sharing]:
+        return _sampled_steps(self.workload, self.has_encoder)
 
     @cached_property
     def _planner(self) -> Planner:
-        return self.planner(self.workload.trained, self._sampled_steps, _TRAINING_SHAPES)
+        return self.planner(self.workload.trained, self.sampled_steps, _TRAINING_SHAPES)
 
     @cached_property
     def _programs(self) -> InPlacePrograms:
@@ -150,6 +156,11 @@ class PackedLayout(Layout):
     @cached_property
     def _local_rows(self) -> frozenset[int]:
         return local_rows(self.mesh)
+
+
+@lru_cache(maxsize=1)  # Every layout that is tried for a job has the same.
+def _sampled_steps(workload: Workload, has_encoder: bool) -> list[Sharing]:
+    return [Sharing(step, has_encoder) for step in workload.batches(_SAMPLED_STEPS)]
 
 
 def _call(shape: Shape, tables: Tables) -> Call:

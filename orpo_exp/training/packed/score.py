@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from orpo_exp.console import progress_bar
 from orpo_exp.losses import LossConfig
 from orpo_exp.models.architecture import Architecture
-from orpo_exp.parallel.mesh import place_rows, sharding
+from orpo_exp.parallel.mesh import compiler_options, lowered, place_rows, sharding
 from orpo_exp.parallel.programs import Programs, paced
 from orpo_exp.parallel.stopping import stop_if_asked
 from orpo_exp.training.packed.forward import run_model
@@ -65,8 +65,7 @@ class Scorer:
         """The program for the longest row."""
         rows = self._lay_out([[]] * self.planner.devices, self.planner.shapes[-1])
         inputs = place_rows(self._inputs(rows, [[]] * len(rows)), self.mesh, abstract=True)
-        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            return self._program(2).lower(self.architecture.shapes(self.mesh), *inputs)
+        return lowered(self._program(2), self.mesh, self.architecture.shapes(self.mesh), *inputs)
 
     def _score_some(self, weights: Weights, examples: Sequence[Example]) -> list[Scored]:
         sharing = Sharing(examples, self._has_encoder)
@@ -137,4 +136,6 @@ def _jit_score(architecture: Architecture, mesh: Mesh, open_states: int) -> Any:
         outputs = run_model(architecture.bind(*weights), inputs, targets, wanted, open_states)
         return outputs.logprobs, outputs.is_first_guess
 
-    return jax.jit(score_microbatch, out_shardings=sharding(mesh))
+    return jax.jit(
+        score_microbatch, out_shardings=sharding(mesh), compiler_options=compiler_options(mesh)
+    )

@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from orpo_exp.losses import Hyperparams, LossConfig
 from orpo_exp.losses.groups import Counts
 from orpo_exp.models.architecture import Architecture
-from orpo_exp.parallel.mesh import partition, place_rows, row_count, sharding, shardings_of
+from orpo_exp.parallel.mesh import lowered, partition, place_rows, row_count, sharding, shardings_of
 from orpo_exp.training.layout import Call, Layout, Work
 from orpo_exp.training.optimizers import Optimizer
 from orpo_exp.training.packed.row_plan import round_up
@@ -57,15 +57,18 @@ class PaddedLayout(Layout):
         return self._call(self.workload.trained, self.workload.batch_size)
 
     def compiled(self, call: Call) -> Any:
+        return self.lower(call).compile()
+
+    def lower(self, call: Call) -> Any:
         pairs, width, parts = call.shape
         example = Example.of([0], [0], [0])
         if self.loss.needs_reference:
             example = example.with_answer_column(REFERENCE, list(np.zeros((2, 1))))
         batch = pad_examples([example], pairs, width, self.has_encoder)
         inputs = (self.abstract_state(), place_rows(batch, self.mesh, abstract=True))
-        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            lowered = self._step.lower(*inputs, self.loss.hyperparams(1), np.float32(0), parts)
-        return lowered.compile()
+        return lowered(
+            self._step, self.mesh, *inputs, self.loss.hyperparams(1), np.float32(0), parts
+        )
 
     @property
     def _step(self) -> Any:
