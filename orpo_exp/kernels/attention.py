@@ -1,6 +1,5 @@
 """Attention: picks a kernel, and gives each device its own rows and heads to run it on."""
 
-from orpo_exp.parallel import jax_internals
 import math
 import re
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from jax.sharding import PartitionSpec
 from orpo_exp.kernels.mask import Adjust, Mask, SoftCap
 from orpo_exp.kernels.matmul import matmul
 from orpo_exp.kernels.tiled import tiled_attention
+from orpo_exp.parallel import jax_internals
 from orpo_exp.parallel.mesh import devices_along_a_row, partition, platform
 
 _LARGEST_FUSED_HEAD = 256  # A larger one's blocks would outgrow the kernels' fast memory.

@@ -4,10 +4,31 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from orpo_exp.parallel.mesh import platform
+
 MATMUL_RESULT = "matmul_result"  # For rematerialisation policies.
 
 
 def matmul(spec: str, a: jax.Array, b: jax.Array, out: DTypeLike = jnp.float32) -> jax.Array:
     """An einsum in `a`'s type. Accelerators would round float32 inputs unless told not to."""
+    if jnp.dtype(out) == a.dtype == jnp.bfloat16 and platform() == "cpu":
+        return _in_bfloat16(spec, a, b.astype(a.dtype))
     precision = jax.lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
     return jnp.einsum(spec, a, b.astype(a.dtype), precision=precision, preferred_element_type=out)
+
+
+def _product(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    """XLA gives bfloat16 factors to a CPU's own instructions only if the result is float32."""
+    return jnp.einsum(spec, a, b, preferred_element_type=jnp.float32).astype(a.dtype)
+
+
+def _backward(spec: str, factors: tuple, d_out: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The automatic gradient would have a float32 factor."""
+    (a, b), (left, right, out) = factors, spec.replace("->", ",").split(",")
+    return _product(f"{out},{right}->{left}", d_out, b), _product(
+        f"{out},{left}->{right}", d_out, a
+    )
+
+
+_in_bfloat16 = jax.custom_vjp(_product, nondiff_argnums=(0,))
+_in_bfloat16.defvjp(lambda spec, a, b: (_product(spec, a, b), (a, b)), _backward)

@@ -1,6 +1,5 @@
 """The device mesh, and the one table from logical axes to mesh axes."""
 
-from jax.experimental.layout import Layout, with_layout_constraint
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import mesh_utils
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from orpo_exp.errors import OrpoError

@@ -180,7 +180,9 @@ def use_compile_cache(config: Config) -> None:
     # Only process 0 writes it, and on GPUs it would then skip the tuning that the others wait for.
     is_shared = bool(os.environ.get("JAX_COMPILATION_CACHE_DIR"))
     is_uneven = hosts.count() > 1 and jax.default_backend() in (["cpu"] + ["gpu"] * (not is_shared))
-    if is_uneven or config.task == "plan" or not config.train.compile_cache:  # A plan can't load one.
+    if (
+        is_uneven or config.task == "plan" or not config.train.compile_cache
+    ):  # A plan can't load one.
         jax.config.update("jax_enable_compilation_cache", False)
     elif not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))

@@ -11,6 +11,7 @@ import pytest
 from orpo_exp.kernels import cudnn, logprobs, splash, tiled
 from orpo_exp.kernels.attention import pick_kernel, plain_attention
 from orpo_exp.kernels.mask import Buckets, Mask, SoftCap, causal_mask
+from orpo_exp.kernels.matmul import matmul
 from orpo_exp.kernels.splash import splash_attention
 from orpo_exp.kernels.triton import triton_attention
 from orpo_exp.models.stacks import REMAT_POLICIES
@@ -183,3 +184,18 @@ def test_large_logits_are_never_held_whole():
         jnp.ones((1, tokens, 8)), jnp.ones((vocab, 8))
     )
     assert gradient.compile().memory_analysis().temp_size_in_bytes < tokens * vocab * 4 / 10
+
+
+def test_a_cpus_bfloat16_products_keep_bfloat16_factors_in_both_passes():
+    def total(x, weight):
+        return jnp.square(matmul("ti,oi->to", x, weight, x.dtype)).sum()
+
+    x, weight = (jnp.asarray(y, jnp.bfloat16) for y in normal((256, 128), (384, 128)))
+    step = jax.jit(jax.grad(total, (0, 1)))
+    found = re.findall(
+        r"dot_general.*x(\w+)>, .*x(\w+)>\) -> .*x(\w+)>", step.lower(x, weight).as_text()
+    )
+    assert found == [("bf16", "bf16", "f32")] * 3
+    exact = step(x.astype(jnp.float32), weight.astype(jnp.float32))
+    for ours, theirs in zip(step(x, weight), exact, strict=True):
+        assert jnp.abs(ours - theirs).max() < 0.01 * jnp.abs(theirs).max()

@@ -107,8 +107,12 @@ def row_lengths(
         balanced.append(min(max(even, *step.sizes), limit))
     lengths = {limit}
     usual = np.quantile(balanced, np.linspace(0.1, 1, count)[:-1]) if count > 1 else np.zeros(0)
+    least_saving = _OVERHEAD  # One that saves less isn't worth its compile.
+    if count > 1 and max(step.distinct for step in steps) <= limit - _OVERHEAD:
+        # Every step fits one row, so the limit is only a spare, which is seldom compiled.
+        usual, least_saving = np.quantile(balanced, np.linspace(0.3, 1, count)), ALIGN
     for length in map(round_up, usual[::-1]):
-        if length <= min(lengths) - _OVERHEAD:  # One that saves less isn't worth its compile.
+        if length <= min(lengths) - least_saving:
             lengths.add(length)
     while max(lengths) < longest:
         lengths.add(min(round_up(max(lengths) * 1.5), round_up(longest)))
