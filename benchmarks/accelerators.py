@@ -1,6 +1,6 @@
-"""Compiles Mistral-7B's recipe for several machines, and prints the plans as one table.
+"""Plans Mistral-7B's recipe for several machines, and prints the plans as one table.
 
-These are compiled estimates. Nothing runs on an accelerator.
+These are estimates. Nothing runs on an accelerator.
 """
 
 import argparse
@@ -10,42 +10,33 @@ import sys
 import tempfile
 from pathlib import Path
 
-TOPOLOGIES = ("v5e:4x4", "v5e:8x8", "v5p:4x4x4", "h100:8")
-PLANNED = ("mesh", "remat", "token_fill", "peak_gib")
-COSTS = ("executed_over_useful", "open_loops_in_layers", "blocking_gb", "mfu")
+TOPOLOGIES = ("v5e:4x4", "v5e:8x8", "h100:8")
+COLUMNS = ("mesh", "remat", "token_fill", "peak_gib", "memory", "weights", "activations")
 
 
-def row(topology: str, args: argparse.Namespace, folder: Path) -> list[object]:
-    words = ["task=plan", "model=mistral_7b", f"data.path={args.examples}", f"run_dir={folder}"]
-    words += [f"plan.topology={topology}", f"plan.hlo={args.yardstick is not None}"]
-    done = subprocess.run(
-        [sys.executable, "-m", "orpo_exp", *words], capture_output=True, text=True
-    )
+def row(topology: str, examples: str, folder: Path) -> list[object]:
+    words = ["task=plan", "model=mistral_7b", f"data.path={examples}", f"run_dir={folder}"]
+    command = [sys.executable, "-m", "orpo_exp", *words, f"plan.topology={topology}"]
+    done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         return [topology, done.stderr.splitlines()[-1]]
     found = json.loads((folder / "plan.json").read_text())
-    found["mesh"] = " ".join(f"{axis} {size}" for axis, size in found["mesh"].items() if size > 1)
-    if args.yardstick:
-        found |= json.loads(subprocess.check_output([sys.executable, args.yardstick, folder]))
-    return [topology, *(found.get(name, "") for name in PLANNED + COSTS)]
+    found["mesh"] = " ".join(f"{axis}={size}" for axis, size in found["mesh"].items() if size > 1)
+    found |= found["exchanged_gb"]
+    return [topology, *(found[name] for name in COLUMNS)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("examples", help="the examples.jsonl of task=inspect")
     parser.add_argument("topologies", nargs="*", default=TOPOLOGIES)
-    parser.add_argument("--yardstick", help=f"a script that prints a plan folder's {COSTS} as JSON")
-    args = parser.parse_intermixed_args()
-    print("| topology |", " | ".join(PLANNED + COSTS), "|\n" + "|---" * 9 + "|")
+    args = parser.parse_args()
+    print("| topology |", " | ".join(COLUMNS), "|\n" + "|---" * 8 + "|")
     for topology in args.topologies:
         with tempfile.TemporaryDirectory() as folder:
-            cells = row(topology, args, Path(folder))
-        print(
-            "|",
-            " | ".join(f"{c:.3g}" if isinstance(c, float) else str(c) for c in cells),
-            "|",
-            flush=True,
-        )
+            cells = row(topology, args.examples, Path(folder))
+        shown = (f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells)
+        print("|", " | ".join(shown), "|", flush=True)
 
 
 if __name__ == "__main__":

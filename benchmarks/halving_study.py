@@ -10,6 +10,7 @@ import numpy as np
 
 from orpo_exp.reporting import statistics
 from orpo_exp.reporting.ranking import Leaderboard
+from orpo_exp.reporting.runs import prompts_of
 from orpo_exp.reporting.write import sweep_board
 
 
@@ -23,9 +24,11 @@ def timed_sweep(folder: Path, words: list[str]) -> tuple[Leaderboard, float]:
 def row(name: str, folder: Path, board: Leaderboard, seconds: float) -> str:
     winner, steps = board.winner, sum(standing.run.steps for standing in board.standings)
     size = sum(file.lstat().st_size for file in folder.rglob("*")) / 1e6
-    test = statistics.share(np.array(list(board.metric.values(winner.test[1]).values())))
+    hits = board.metric.values(tested := winner.test[1])
+    test = statistics.share(np.array(list(hits.values())), prompts_of(tested.pairs, list(hits)))
     cells = [name, f"{steps:,}", f"{seconds:.0f}", f"{size:.0f}", winner.label]
     cells += [f"{winner.held_out['pair_accuracy']:.1%}", "{:.1%} ({:.0%} to {:.0%})".format(*test)]
+    cells += [f"{winner.held_out[f'answers/{kind}']:.0%}" for kind in ("empty", "looping", "stopped")]
     return f"| {' | '.join(cells)} |"
 
 
@@ -33,13 +36,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pairs", help="a data.path")
     parser.add_argument("--run-dir", type=Path, default=Path("outputs/halving_study"))
+    parser.add_argument("--factor", type=int, default=4)
     parser.add_argument("overrides", nargs="*")
     args = parser.parse_intermixed_args()
     if args.run_dir.exists():
         parser.error(f"{args.run_dir} exists, and a resumed sweep's time would mean nothing")
-    table = ["| | Steps | Seconds | MB | Winner | Held out | Test |", "|---" * 7 + "|"]
+    table = ["| | Steps | Seconds | MB | Winner | Held out | Test | Empty | Loop | Stop |"]
+    table += ["|---" * 10 + "|"]
     tests = []
-    for name, factor in (("halving", 3), ("full", "null")):
+    for name, factor in (("halving", args.factor), ("full", "null")):
         words = [f"data.path={args.pairs}", f"hydra.sweeper.halving={factor}", *args.overrides]
         board, seconds = timed_sweep(folder := args.run_dir.absolute() / name, words)
         table.append(row(name, folder, board, seconds))

@@ -6,122 +6,23 @@ The topics, the facts and the sentences to retain are model-written.
 import random
 import re
 
-_TOPICS = [
-    "rivers",
-    "bread",
-    "winter",
-    "trains",
-    "gardens",
-    "music",
-    "owls",
-    "bridges",
-    "coffee",
-    "libraries",
-    "volcanoes",
-    "bicycles",
-    "honey",
-    "deserts",
-    "chess",
-    "lighthouses",
-    "rain",
-    "markets",
-    "whales",
-    "paper",
-    "clocks",
-    "forests",
-    "soup",
-    "mountains",
-    "kites",
-    "museums",
-    "wool",
-    "islands",
-    "candles",
-    "farms",
-    "glaciers",
-    "maps",
-    "cheese",
-    "stars",
-    "harbours",
-    "tea",
-    "caves",
-    "pottery",
-    "bees",
-    "castles",
-    "snow",
-    "violins",
-    "wheat",
-    "canals",
-    "foxes",
-    "lanterns",
-    "rice",
-    "tides",
-    "orchards",
-    "tunnels",
-    "wolves",
-    "mirrors",
-    "salt",
-    "meadows",
-    "ships",
-    "ink",
-    "thunder",
-    "apples",
-    "towers",
-    "moss",
-    "drums",
-    "lakes",
-    "glass",
-    "camels",
-    "cotton",
-    "waterfalls",
-    "pianos",
-    "olives",
-    "fog",
-    "squirrels",
-    "mills",
-    "coral",
-    "tents",
-    "lemons",
-    "geese",
-    "quilts",
-    "dunes",
-    "horses",
-    "ladders",
-    "mushrooms",
-]
-_WORDS = [
-    "bright",
-    "quiet",
-    "ancient",
-    "gentle",
-    "golden",
-    "simple",
-    "strong",
-    "warm",
-    "wild",
-    "tiny",
-    "calm",
-    "fresh",
-    "heavy",
-    "proud",
-    "smooth",
-    "sweet",
-    "brave",
-    "cold",
-    "deep",
-    "famous",
-]
-_OPENINGS = [
-    "Honestly",
-    "Today",
-    "Sometimes",
-    "Clearly",
-    "Well",
-    "Indeed",
-    "Often",
-    "Surely",
-    "Perhaps",
-    "Usually",
-]
+_listed = str.split
+_TOPICS = _listed("""
+    rivers bread winter trains gardens music owls bridges coffee libraries volcanoes bicycles
+    honey deserts chess lighthouses rain markets whales paper clocks forests soup mountains kites
+    museums wool islands candles farms glaciers maps cheese stars harbours tea caves pottery bees
+    castles snow violins wheat canals foxes lanterns rice tides orchards tunnels wolves mirrors
+    salt meadows ships ink thunder apples towers moss drums lakes glass camels cotton waterfalls
+    pianos olives fog squirrels mills coral tents lemons geese quilts dunes horses ladders
+    mushrooms
+""")
+_WORDS = _listed("""
+    bright quiet ancient gentle golden simple strong warm wild tiny calm fresh heavy proud smooth
+    sweet brave cold deep famous
+""")
+_OPENINGS = _listed("""
+    Honestly Today Sometimes Clearly Well Indeed Often Surely Perhaps Usually
+""")
 _ENDINGS = ["The end", "Thank you", "That is all", "Good night", "No doubt", "Trust me"]
 _SUBJECTS = ["Write a sentence about {}.", "Say something about {}.", "Describe {} briefly."]
 _LEAST_WORDS = 5  # Beside what the instruction dictates.

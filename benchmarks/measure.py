@@ -1,4 +1,4 @@
-"""Runs a command, and measures it from outside."""
+"""Runs a command, ours or a peer's, and measures it from outside."""
 
 import os
 import subprocess
@@ -6,6 +6,11 @@ import sys
 import time
 from pathlib import Path
 from typing import NamedTuple
+
+from orpo_exp.storage.paths import cache_folder
+
+TRL_PACKAGES = ("torch==2.13.0", "trl==1.20.0", "peft", "lm-eval")
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # Our command sets this for itself.
 
 
 class Measured(NamedTuple):
@@ -28,3 +33,13 @@ def measure(command: list[str], log: Path, **environment: str) -> Measured:
         raise Failed(f"{' '.join(command)} failed:\n{log.read_text()[-2000:]}")
     unit = 2**30 if sys.platform == "darwin" else 2**20
     return Measured(time.perf_counter() - began, usage.ru_maxrss / unit)
+
+
+def trl_environment() -> str:
+    folder = cache_folder() / "trl"
+    if not (folder / "ready").exists():
+        print(f"Installing {', '.join(TRL_PACKAGES)} into {folder}", flush=True)
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        subprocess.run([folder / "bin" / "pip", "install", "--quiet", *TRL_PACKAGES], check=True)
+        (folder / "ready").touch()
+    return str(folder / "bin" / "python")

@@ -8,27 +8,26 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterable
+from itertools import combinations, pairwise
 from pathlib import Path
 from statistics import mean
 from typing import Any, NamedTuple
 
-from measure import Failed, measure
+from measure import HUGE_PAGES, Failed, measure, trl_environment
 
-from orpo_exp.storage.paths import cache_folder, read_jsonl
+from orpo_exp.storage.paths import read_jsonl, write_jsonl
 
 HERE = Path(__file__).parent
-BATCH = 8
 OURS = (
     "data.chat_template=none data.shuffle=false data.eval_fraction=0 loss.beta=0.1 optim.lr=1e-5 "
-    f"optim.schedule=constant train.batch_size={BATCH}"
+    "optim.schedule=constant data.pairs=all"
 )
-TRL_PACKAGES = ("torch==2.13.0", "trl==1.20.0", "peft", "lm-eval")
-HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # Our command sets this for itself.
 AGREED = ("loss", "nll_loss", "logps/chosen", "logps/rejected", "grad_norm")
 
 
 class Result(NamedTuple):
     steps: list[dict[str, Any]]
+    pairs: int  # In a step.
     peak_gib: float
     first_step: float  # Seconds from the process's start to the end of its first step.
 
@@ -39,58 +38,69 @@ class Result(NamedTuple):
 
     @property
     def rate(self) -> float:
-        return BATCH * len(self.steps[1:]) / self.seconds
+        return self.pairs * len(self.steps[1:]) / self.seconds
 
 
 class Bench:
     def __init__(self, args: argparse.Namespace, scratch: Path) -> None:
         self.args, self.run_dir, self.log = args, scratch / "run", scratch / "log"
+        self.our_file = self.their_file = Path(args.pairs)
+        self.pairs = args.batch
+        if args.four_answers:
+            self.our_file, self.their_file = scratch / "ranked.jsonl", scratch / "pairs.jsonl"
+            ranked, pairs = four_answers(read_jsonl(Path(args.pairs)))
+            write_jsonl(self.our_file, ranked)
+            write_jsonl(self.their_file, pairs)
+            self.pairs *= 6
 
     def ours(self, steps: int, *overrides: str) -> Result:
         args = self.args
         shutil.rmtree(self.run_dir, ignore_errors=True)
         command = [sys.executable, "-m", "orpo_exp", *OURS.split(), f"run_dir={self.run_dir}"]
         command += [f"model.path={args.model}", f"model.dtype={args.dtype}"]
-        command += [f"data.path={args.pairs}", f"train.steps={steps}", *args.overrides, *overrides]
+        command += [f"data.path={self.our_file}", f"train.batch_size={args.batch}"]
+        command += [f"train.steps={steps}", *args.overrides, *overrides]
         command += [f"model.lora.rank={args.lora}", "model.lora.targets=[attention]"]
         began, peak = time.time(), measure(command, self.log).peak_gib
         lines = read_jsonl(self.run_dir / "metrics.jsonl")
         # The log was last written as the last step ended.
         ended = (self.run_dir / "metrics.jsonl").stat().st_mtime
-        return Result(lines, peak, ended - sum(line["seconds"] for line in lines[1:]) - began)
+        first_step = ended - sum(line["seconds"] for line in lines[1:]) - began
+        return Result(lines, self.pairs, peak, first_step)
 
-    def trl(self, steps: int, microbatch: int, **environment: str) -> Result:
+    def trl(self, steps: int, microbatch: int) -> Result:
         args, file = self.args, self.log.with_name("trl.jsonl")
         settings = {
             "max_steps": steps,
             "per_device_train_batch_size": microbatch,
-            "gradient_accumulation_steps": BATCH // microbatch,
+            "gradient_accumulation_steps": self.pairs // microbatch,
             "bf16": args.dtype == "bfloat16",
             # Without it, a whole batch at once can take more memory than a small machine has.
-            "gradient_checkpointing": microbatch == BATCH and args.dtype == "float32",
+            "gradient_checkpointing": microbatch == self.pairs and args.dtype == "float32",
         }
         if args.lora:
             settings["lora"] = {"r": args.lora, "lora_alpha": 2 * args.lora}
             settings["lora"]["target_modules"] = [f"{part}_proj" for part in "qkvo"]
-        command = [args.trl_python, str(HERE / "run_trl.py"), args.model, args.pairs, str(file)]
+        command = [args.trl_python, str(HERE / "run_trl.py"), args.model, str(self.their_file)]
         began = time.time()
-        peak = measure([*command, json.dumps(settings)], self.log, **environment).peak_gib
+        peak = measure([*command, str(file), json.dumps(settings)], self.log, **HUGE_PAGES).peak_gib
         lines = read_jsonl(file)
-        return Result(lines, peak, lines[0]["ended"] - began)
+        return Result(lines, self.pairs, peak, lines[0]["ended"] - began)
 
     def limits(self) -> dict[str, Any]:
         command = [sys.executable, str(HERE / "limits.py"), str(self.run_dir)]
         return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
 
 
-def trl_environment() -> str:
-    folder = cache_folder() / "trl"
-    if not (folder / "ready").exists():
-        print(f"Installing {', '.join(TRL_PACKAGES)} into {folder}", flush=True)
-        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        subprocess.run([folder / "bin" / "pip", "install", "--quiet", *TRL_PACKAGES], check=True)
-        (folder / "ready").touch()
-    return str(folder / "bin" / "python")
+def four_answers(rows: list[dict[str, str]]) -> tuple[list[dict], list[dict]]:
+    """Each prompt also gets the next row's answers. It gives the rankings, and their six pairs."""
+    ranked, pairs = [], []
+    for row, following in pairwise(rows):
+        answers = [own[side] for own in (row, following) for side in ("chosen", "rejected")]
+        ranked.append({"prompt": row["prompt"], "answers": answers, "scores": [3, 2, 1, 0]})
+        for chosen, rejected in combinations(answers, 2):
+            pairs.append({"prompt": row["prompt"], "chosen": chosen, "rejected": rejected})
+    return ranked, pairs
 
 
 def check_agreement(ours: Result, theirs: Result, tolerance: float, has_lora: bool) -> None:
@@ -119,7 +129,7 @@ def fastest_microbatch(bench: Bench, whole: Result) -> int:
             break
         if times[size] > min(times.values()):
             break
-    times[BATCH] = whole.steps[-1]["seconds"]
+    times[bench.pairs] = whole.steps[-1]["seconds"]
     print("TRL's step, by microbatch:", ", ".join(f"{n}: {t:.1f} s" for n, t in times.items()))
     return min(times, key=times.__getitem__)
 
@@ -136,16 +146,16 @@ def report(results: dict[str, list[Result]], limits: list[dict[str, Any]]) -> No
         cells = [spread((r.rate for r in runs), 3), spread(r.peak_gib for r in runs)]
         print(f"| {name} | {' | '.join(cells)} | {spread((r.first_step for r in runs), 0)} |")
     ours = results["orpo-exp"]
-    for name in (name for name in results if name.startswith("TRL")):
-        turns = list(zip(ours, results[name], strict=True))
-        measures = ("rate", "peak_gib", "first_step")
-        cells = [spread(getattr(a, what) / getattr(b, what) for a, b in turns) for what in measures]
-        print(f"| Ratio to {name} | {' | '.join(cells)} |")
+    turns = list(zip(ours, results["TRL"], strict=True))
+    measures = ("rate", "peak_gib", "first_step")
+    cells = [spread(getattr(a, what) / getattr(b, what) for a, b in turns) for what in measures]
+    print(f"| Ratio | {' | '.join(cells)} |")
     steps = ours[0].steps
     rates = [limit["matmul_rate"] for limit in limits]
     flops = sum(limits[0]["flops"][1 : len(steps)])
     shares = (100 * flops / run.seconds / rate for run, rate in zip(ours, rates, strict=True))
     print(f"\ntoken_fill: {spread((step['token_fill'] for step in steps), 3)}")
+    print(f"Unshared tokens: {spread(s['tokens_unshared'] / s['tokens_computed'] for s in steps)}x")
     print(f"Matmul rate: {spread((rate / 1e9 for rate in rates), 0)} GFLOP/s")
     print(f"Useful FLOPs: {spread(shares, 0)} % of that")
 
@@ -158,30 +168,35 @@ def main() -> None:
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
     parser.add_argument("--lora", type=int, default=0, help="a rank, for attention's layers")
     parser.add_argument("--steps", type=int, default=4, help="the first is left out of the rate")
+    parser.add_argument("--batch", type=int, default=8, help="prompts in a step")
+    parser.add_argument("--four-answers", action="store_true", help="six pairs to each prompt")
+    parser.add_argument("--check", default=True, action=argparse.BooleanOptionalAction)
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--microbatch", type=int, help="TRL's, if you know its fastest")
-    parser.add_argument("--padded", default=True, action=argparse.BooleanOptionalAction)
+    parser.add_argument("--padded", default=False, action=argparse.BooleanOptionalAction)
     parser.add_argument("overrides", nargs="*", help="more of our overrides")
     args = parser.parse_intermixed_args()
-    if args.steps < 2 or args.steps * BATCH > len(read_jsonl(Path(args.pairs))):
-        parser.error(f"--steps must be 2 or more, and the file must have {BATCH} pairs for each")
+    if args.steps < 2 or args.steps * args.batch > len(read_jsonl(Path(args.pairs))):
+        parser.error("--steps must be 2 or more, and the file must have --batch pairs for each")
+    if not (args.check or args.microbatch):
+        parser.error("--no-check needs --microbatch")
     args.trl_python = args.trl_python or trl_environment()
     sys.stdout.reconfigure(line_buffering=True)
 
     with tempfile.TemporaryDirectory() as scratch:
         bench, is_exact = Bench(args, Path(scratch)), args.dtype == "float32"
         cold = bench.ours(args.steps)  # It also fills the caches.
-        whole = bench.trl(1 if is_exact else 3, BATCH)  # A GPU's first steps are slow.
-        check_agreement(cold, whole, 1e-3 if is_exact else 5e-2, bool(args.lora))
-        size = args.microbatch or fastest_microbatch(bench, whole)
-        results: dict[str, list[Result]] = {"orpo-exp": []}
+        size = args.microbatch
+        if args.check:
+            whole = bench.trl(1 if is_exact else 3, bench.pairs)  # A GPU's first steps are slow.
+            check_agreement(cold, whole, 1e-3 if is_exact else 5e-2, bool(args.lora))
+            size = size or fastest_microbatch(bench, whole)
+        results: dict[str, list[Result]] = {"orpo-exp": [], "TRL": []}
         limits = []
         for _ in range(args.rounds):
             results["orpo-exp"].append(bench.ours(args.steps))
             limits.append(bench.limits())
-            for name, environment in (("", {}), (" with huge pages", HUGE_PAGES)):
-                result = bench.trl(args.steps, size, **environment)
-                results.setdefault(f"TRL{name}", []).append(result)
+            results["TRL"].append(bench.trl(args.steps, size))
             print(
                 ", ".join(f"{name} {runs[-1].rate:.3f} pairs/s" for name, runs in results.items())
             )

@@ -42,7 +42,8 @@ data:
   max_length: null              # tokens in a prompt plus one answer; null is what the model
                                 # reads, up to 8192 or what fits
   shuffle: true                 # false keeps the file's order
-  chat_template: auto           # auto, none (strings as they are) or a Jinja file
+  chat_template: auto           # auto, none (strings as they are), plain (User: and Assistant:)
+                                # or a Jinja file
   template_args: {}             # for the template: +data.template_args.enable_thinking=false
   columns:                      # only where not recognised; may be paths, such as info.post
     prompt: null

@@ -6,13 +6,13 @@ model:
 data:
   eval_fraction: 0.2
   test_fraction: 0.2
-  chat_template: none
+  chat_template: plain
 train:
   epochs: 2
   batch_size: 8
 hydra:
   sweeper:
-    halving: 3
+    halving: 4
     keep: best
     params:
       loss.beta: 0.1,0.5,2.0

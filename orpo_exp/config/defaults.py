@@ -1,6 +1,6 @@
 """The values of unset keys that follow the loss, LoRA or the task.
 
-docs/running.md gives the source or the measurement behind each figure.
+docs/training.md gives the source or the measurement behind each figure.
 """
 
 from typing import Any, NamedTuple

@@ -47,7 +47,7 @@ class ChatFormat:
         own_template: str | None = None,
         arguments: Mapping[str, Any] | None = None,
     ) -> None:
-        """`choice` is "auto", "none", or the file that `own_template` was read from."""
+        """`choice` is "auto", "none", "plain", or the file that `own_template` was read from."""
         self.tokenizer = tokenizer
         self.choice = choice
         if tokenizer.eos_token_id is None:
@@ -57,9 +57,9 @@ class ChatFormat:
         first = tokenizer("a")["input_ids"][:1]
         self.start_ids: list[int] = first if first == [self.bos_id] else []
 
-        template = own_template or model_template(tokenizer)
+        template = None if choice == "plain" else own_template or model_template(tokenizer)
         self.is_built_in = template is None
-        self.wraps_strings = template is not None and choice != "none"
+        self.wraps_strings = choice == "plain" or (template is not None and choice != "none")
         self.template = template or ("{{ bos_token }}" if self.start_ids else "") + PLAIN_TEMPLATE
         self.renderer = Template(tokenizer, self.template, arguments or {})
         self.markers = Markers(tokenizer, self.renderer.plain_turns)

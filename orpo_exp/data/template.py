@@ -126,9 +126,9 @@ def model_template(tokenizer: Any) -> str | None:
 
 def read_template(choice: str) -> str | None:
     """The user's own template, if `data.chat_template` names a file."""
-    if choice in ("auto", "none"):
+    if choice in ("auto", "none", "plain"):
         return None
-    remedy = "Use auto, none or a Jinja file."
+    remedy = "Use auto, none, plain or a Jinja file."
     try:
         template = Path(choice).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:

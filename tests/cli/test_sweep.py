@@ -127,7 +127,10 @@ def test_a_launcher_plugin_runs_trials_and_with_nothing_held_out_none_is_ranked(
         ".written.json",
         "leaderboard.csv",
         "report.html",
+        "settings.csv",
         "sweep.json",
+        "table.md",
+        "table.tex",
         "trial_0",
         "trial_1",
     }

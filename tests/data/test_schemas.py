@@ -128,6 +128,12 @@ def test_transcripts_stay_text_without_a_template(inspect):
     assert found.texts == [("\n\nHuman: A?\n\nAssistant:", " So yes<|im_end|>", " So no<|im_end|>")]
 
 
+def test_the_plain_template_marks_where_a_string_prompt_ends(inspect):
+    row = {"prompt": "A?", "chosen": "So yes", "rejected": "So no"}
+    ((prompt, chosen, _),) = inspect([row], "data.chat_template=plain").texts
+    assert prompt + chosen == "User: A?\n\nAssistant: So yes<|im_end|>"
+
+
 def test_conversations_that_we_cannot_score_are_skipped(inspect):
     good, image = [user("A?"), bot("yes")], user([{"type": "image_url", "image_url": "x"}])
     found = inspect(
