@@ -58,7 +58,14 @@ def main() -> None:
             print(f"Ratio of first runs: {first / earlier:.2f}")
         job = (args.model, file, args.samples, args.max_tokens)
         for batch in args.batches:
-            peer(f"transformers, {batch} a batch", rate, python, HERE / "run_generate.py", *job, batch)
+            peer(
+                f"transformers, {batch} a batch",
+                rate,
+                python,
+                HERE / "run_generate.py",
+                *job,
+                batch,
+            )
         if args.gguf:
             peer("llama.cpp", rate, python, HERE / "run_llama.py", *job, args.gguf)
 

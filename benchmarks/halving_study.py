@@ -28,7 +28,9 @@ def row(name: str, folder: Path, board: Leaderboard, seconds: float) -> str:
     test = statistics.share(np.array(list(hits.values())), prompts_of(tested.pairs, list(hits)))
     cells = [name, f"{steps:,}", f"{seconds:.0f}", f"{size:.0f}", winner.label]
     cells += [f"{winner.held_out['pair_accuracy']:.1%}", "{:.1%} ({:.0%} to {:.0%})".format(*test)]
-    cells += [f"{winner.held_out[f'answers/{kind}']:.0%}" for kind in ("empty", "looping", "stopped")]
+    cells += [
+        f"{winner.held_out[f'answers/{kind}']:.0%}" for kind in ("empty", "looping", "stopped")
+    ]
     return f"| {' | '.join(cells)} |"
 
 

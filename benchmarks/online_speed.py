@@ -17,15 +17,15 @@ from orpo_exp.storage.paths import read_jsonl, write_jsonl
 PROMPTS, SAMPLES = 8, 4  # In a step, and to a prompt.
 
 
-def ours(args: argparse.Namespace, folder: Path) -> list[dict]:
+def ours(args: argparse.Namespace, folder: Path, name: str) -> list[dict]:
     words = "task=online loss=grpo judge.name=benchmarks.instructions.judge data.shuffle=false"
     words += " data.eval_fraction=0 optim.lr=1e-5 optim.schedule=constant tracker=none"
     command = [sys.executable, "-m", "orpo_exp", *words.split(), f"model.path={args.model}"]
     command += [f"train.steps={args.steps}", f"train.batch_size={PROMPTS}"]
     command += [f"generate.samples={SAMPLES}", f"generate.max_tokens={args.max_tokens}"]
-    command += [f"data.path={folder / 'prompts.jsonl'}", f"run_dir={folder / 'run'}"]
+    command += [f"data.path={folder / 'prompts.jsonl'}", f"run_dir={folder / name}"]
     measure(command, folder / "log")
-    return read_jsonl(folder / "run" / "metrics.jsonl")
+    return read_jsonl(folder / name / "metrics.jsonl")
 
 
 def trl(args: argparse.Namespace, folder: Path, microbatch: int) -> list[dict]:
@@ -61,12 +61,16 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder, rows = Path(scratch), instructions.make_rows(args.steps * PROMPTS, held_out=False)
         write_jsonl(folder / "prompts.jsonl", rows)
-        own = report("orpo-exp", ours(args, folder), "answers/tokens")
+        # A first run compiles each length of row when it meets it.
+        first, own = (
+            report(f"orpo-exp, {name}", ours(args, folder, name), "answers/tokens")
+            for name in ("first", "cached")
+        )
         theirs = [
             report(f"TRL, microbatch {size}", trl(args, folder, size), "completions/mean_length")
             for size in args.microbatches
         ]
-    print(f"Ratio to TRL's fastest: {min(theirs) / own:.2f}")
+    print(f"Ratio to TRL's best: {min(theirs) / own:.2f}, and {min(theirs) / first:.2f} at first")
 
 
 if __name__ == "__main__":

@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from importlib.metadata import version
@@ -11,6 +12,7 @@ if os.environ["JAX_PLATFORMS"] != "cpu":
     os.environ["XLA_FLAGS"] = ""
 if version("jaxlib").startswith("0.10."):  # Later releases have dropped this faster compiler.
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"  # Recording them slows lowering.
 # Workers and the processes that tests start inherit this, and so compile each program once.
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     _compiled = tempfile.TemporaryDirectory()
@@ -23,7 +25,10 @@ import pytest
 from tests import tiny
 from tests.helpers import PROGRAMS, write_jsonl
 
-SLOWEST = ("test_sweep", "test_hosts", "test_numbers", "test_run", "test_faults", "test_bucket")
+gc.set_threshold(100_000)  # Tracing makes many objects, and little garbage.
+
+SLOWEST = ("test_halving", "test_online", "test_trees", "test_sequence", "test_lowering")
+SLOWEST += ("test_sweep", "test_hosts", "test_numbers", "test_run", "test_faults", "test_bucket")
 SLOWEST += ("test_examples", "test_optimizers", "test_releases", "test_command", "test_recipes")
 SLOWEST += ("test_folders", "test_services", "test_adapters", "test_fit")
 SLOWEST += ("test_models", "test_newer_models", "test_answers")
@@ -42,9 +47,12 @@ def _own_cache(tmp_path_factory):
 @pytest.fixture(scope="module", autouse=True)
 def _few_programs():
     """Each compiled program maps some memory, and Linux limits a process's mappings."""
+    gc.freeze()  # Each job collects garbage, which is slow with every library to look through.
     yield
     PROGRAMS._built.clear()
     jax.clear_caches()
+    gc.unfreeze()
+    gc.collect()
 
 
 @pytest.fixture(scope="session")

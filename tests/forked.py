@@ -4,6 +4,7 @@ Importing them is half of a tiny run's time. This has the part of `Popen` that t
 """
 
 import atexit
+import gc
 import multiprocessing
 import os
 import signal
@@ -57,6 +58,8 @@ class Forked:
 
 
 def _run(words, cwd, environment, output):
+    gc.freeze()  # A collection would copy every page that is shared with the server.
+    gc.set_threshold(100_000)
     os.environ.clear()
     os.environ.update(environment, GLIBC_TUNABLES="glibc.malloc.hugetlb=0")
     os.chdir(cwd)

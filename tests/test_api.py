@@ -27,6 +27,8 @@ from orpo_exp import (
 from tests import tiny
 from tests.helpers import TRL_NAMES, metrics, run, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 forward = partial(
     concatenated_forward, is_encoder_decoder=False, label_pad_token_id=-100, padding_value=0
 )

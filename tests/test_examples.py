@@ -26,6 +26,8 @@ from tests.helpers import (
     weights,
 )
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 POLLS = ("--config-dir", "conf", "+experiment=polls", "model.path=arcee", "train.samples=0")
 

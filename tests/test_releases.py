@@ -27,6 +27,8 @@ from tests.helpers import (
     without_answers,
 )
 
+pytestmark = pytest.mark.slow
+
 FORMAT_1 = Path(__file__).parent / "fixtures" / "format_1"
 EXPECTED = json.loads((FORMAT_1 / "expected.json").read_text())
 SURFACE = json.loads((FORMAT_1 / "surface.json").read_text())
@@ -145,7 +147,7 @@ def test_every_released_preset_gives_the_same_settings(words):
     config = to_config(preview(with_tuning([*words.split(), "run_dir=r"], preview)))
     found = json.loads(json.dumps(flatten(config.as_dict())))
     # Shares of answers need more of them, and longer ones. No weight depends on either.
-    raised = {"train.samples": 8, "generate.max_tokens": 64}
+    raised = {"train.samples": 32, "generate.max_tokens": 64}
     expected = SURFACE["defaults"] | raised | SURFACE["configs"][words]
     expected |= CHANGED_DEFAULTS.get(words.partition(" ")[0], {})
     if config.mesh.is_auto:  # It was always this, and now suits the job. No result depends on it.

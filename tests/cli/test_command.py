@@ -10,6 +10,8 @@ import yaml
 
 from tests.helpers import arguments, command, metrics, run, summary
 
+pytestmark = pytest.mark.slow
+
 
 def shown(*words, **options):
     return yaml.safe_load(command(*words, "--cfg", "job", "--resolve", **options))

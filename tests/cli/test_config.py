@@ -41,7 +41,7 @@ def test_every_preset_composes_and_is_in_the_help(preset):
         ("export.step=first", "last, best"),
         ("mesh.data=-1", "only one"),
         ("mesh.tensor=0", r"mesh\.tensor=0"),
-        ("task=fly", "train, inspect"),
+        ("task=fly", "train, online, inspect"),
         ("model=gtp2", "Did you mean gpt2"),
         ("model=org/name", r"model\.path=org/name"),
         ("run_dir=s3://bucket/run", "local folder, or gs://"),

@@ -12,6 +12,8 @@ import orpo_exp
 from orpo_exp.composition.compose import compose_config
 from tests.helpers import arguments, command, metrics, summary
 
+pytestmark = pytest.mark.slow
+
 NAME = "Smith, J [v2] ${x} é"
 SETTINGS = "train.steps=2 optim.schedule=constant data.eval_fraction=0.4"
 
@@ -23,6 +25,7 @@ def pasted(line):
     return words[3:-1]
 
 
+@pytest.mark.thorough
 def test_every_printed_command_works_under_an_awkward_name(model, pairs, tmp_path):
     (home := tmp_path / NAME).mkdir()
     job = (shutil.copytree(model, home / "model"), shutil.copy(pairs, home), SETTINGS)

@@ -31,6 +31,8 @@ from tests.helpers import (
     weights,
 )
 
+pytestmark = pytest.mark.slow
+
 JOB = "train.steps=18 train.batch_size=4 data.eval_fraction=0.3 data.test_fraction=0.2"
 GRID = "loss.beta=0.1,1.0 optim.lr=1e-4,1e-3,1e-2 hydra.sweeper.halving=3"
 
@@ -131,6 +133,7 @@ def test_kills_and_removed_weights_change_no_decision(halved, model, pairs, tmp_
         run(tmp_path / names[1], model, pairs, "task=export")
 
 
+@pytest.mark.thorough
 def test_two_hosts_decide_the_same(halved, model, pairs, tmp_path):
     on_hosts("-m", *arguments(tmp_path, model, pairs, JOB, GRID))
     found, expected = (
@@ -159,6 +162,7 @@ def test_a_pruned_trial_goes_on_without_halving_even_with_no_weights(model, pair
     assert results(tmp_path / "a" / loser["trial"]) == results(alone)
 
 
+@pytest.mark.thorough
 def test_a_search_halves_its_settings_with_every_seed(model, pairs, tmp_path):
     space = {"optim.lr": "tag(log,interval(1e-4,1e-2))", "train.seed": [0, 1]}
     job = "train.steps=3 train.batch_size=4 data.eval_fraction=0.3 hydra.sweeper.trials=3"

@@ -28,6 +28,8 @@ from tests.helpers import (
     wandb_records,
 )
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = "train.steps=4 train.batch_size=6 data.eval_fraction=0.4"
 
 

@@ -7,6 +7,8 @@ from tests import tiny
 from tests.harness_tasks import NAMES, write_tasks
 from tests.helpers import metrics, read_jsonl, run, summary, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def tasks(tmp_path_factory):
@@ -21,7 +23,6 @@ def of_tasks(line):
     return {name: value for name, value in line.items() if name.startswith("tasks/")}
 
 
-@pytest.mark.slow
 def test_tasks_give_the_harnesss_own_figures_live_and_on_the_export(tasks, pairs, tmp_path, capsys):
     model = tiny.write_model(tmp_path / "model", "llama", adds_start=True)
     settings = "train.steps=3 optim.lr=1e-2 data.eval_fraction=0.3"

@@ -21,6 +21,8 @@ from orpo_exp.reporting.findings import of_answers
 from tests import tiny
 from tests.helpers import PROGRAMS, arguments, finish, run, start, summary, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 KEY = "sk-very/secret"
 
 

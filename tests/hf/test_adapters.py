@@ -24,6 +24,8 @@ from tests.helpers import (
     weights,
 )
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = (
     "train.steps=2 optim.lr=1e-2 optim.schedule=constant data.eval_fraction=0.3 train.eval_every=2"
 )

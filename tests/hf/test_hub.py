@@ -11,6 +11,8 @@ import pytest
 
 from tests.helpers import Inspected, arguments, chat_pair, command
 
+pytestmark = pytest.mark.slow
+
 CARD = """---
 configs:
 - config_name: small

@@ -20,6 +20,8 @@ from orpo_exp.training.workload import Workload
 from tests import tiny
 from tests.helpers import PROGRAMS, metrics, read_jsonl, run, summary, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = "train.steps=2 data.eval_fraction=0.3 optim.lr=1e-2"
 
 

@@ -25,6 +25,8 @@ from tests.helpers import (
     weights,
 )
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = "model.lora.rank=2 train.steps=4 optim.lr=1e-2 optim.schedule=constant"
 SETTINGS += " data.eval_fraction=0.3 train.eval_every=2"
 

@@ -84,6 +84,7 @@ def test_both_layouts_match_transformers(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", [name for name in tiny.CONFIGS if name not in OTHER_ROPES])
+@pytest.mark.slow
 def test_greedy_answers_to_a_ragged_batch_match_transformers(name, tmp_path):
     state = load_state(tiny.write_model(tmp_path, name))
     prompts = [example.prompt_ids for example in EXAMPLES]

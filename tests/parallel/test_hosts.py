@@ -26,6 +26,8 @@ from tests.helpers import (
     write_jsonl,
 )
 
+pytestmark = pytest.mark.slow
+
 # Neither the batch, nor the held-out set, nor Falcon's three heads divide by the devices.
 SETTINGS = (
     "train.steps=5 train.batch_size=7 optim.lr=1e-3 optim.schedule=constant "
@@ -61,6 +63,7 @@ def test_four_devices_change_nothing(mesh, job, alone, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["flan_t5", "falcon_rw"])
+@pytest.mark.thorough
 def test_heads_and_their_biases_split_over_devices(name, pairs, tmp_path):
     model = tiny.write_model(tmp_path / "model", name)
     job = (model, pairs, SETTINGS, GRADIENT_STEP)
@@ -68,6 +71,7 @@ def test_heads_and_their_biases_split_over_devices(name, pairs, tmp_path):
     assert_same_gradients(tmp_path / "split", run(tmp_path / "alone", *job), model)
 
 
+@pytest.mark.thorough
 def test_lora_on_four_devices_changes_nothing(job, tmp_path):
     job = (*job, SETTINGS, "model.lora.rank=2 optim.lr=1e-2 train.steps=3")
     command(*arguments(tmp_path / "split", *job, "mesh=fsdp_tensor"), **devices(4))

@@ -23,6 +23,8 @@ from tests.helpers import (
     write_jsonl,
 )
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = "data.pairs=all loss=dpo loss.nll_weight=1 optim.name=optax.sgd optim.lr=0.01 "
 SETTINGS += "optim.schedule=constant data.eval_fraction=0.3 train.batch_size=4"
 
@@ -41,7 +43,6 @@ def assert_same_steps(found, expected):
     assert ours == pytest.approx(theirs, rel=1e-5)
 
 
-@pytest.mark.slow
 def test_a_checkpoint_moves_between_meshes_and_hosts_and_no_step_changes(rows, tmp_path):
     model = tiny.write_model(tmp_path / "model", "mistral")
     expected = run(tmp_path / "alone", model, rows, SETTINGS, "train.steps=3")
@@ -52,15 +53,15 @@ def test_a_checkpoint_moves_between_meshes_and_hosts_and_no_step_changes(rows, t
     assert_same_steps(tmp_path / "shared", expected)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["falcon_rw", "gemma4_moe"])
+@pytest.mark.parametrize(
+    "name", ["falcon_rw", pytest.param("gemma4_moe", marks=pytest.mark.thorough)]
+)
 def test_heads_that_dont_divide_and_biases_and_experts_change_nothing(name, rows, tmp_path):
     job = (tiny.write_model(tmp_path / "model", name), rows, SETTINGS, "train.steps=1 loss=orpo")
     command(*arguments(tmp_path / "shared", *job, "mesh.sequence=4"), **devices(4))
     assert_same_steps(tmp_path / "shared", run(tmp_path / "alone", *job))
 
 
-@pytest.mark.slow
 def test_the_fused_kernels_agree_on_a_shared_row():
     found = subprocess.check_output(
         [sys.executable, "-m", "tests.parallel.shared_kernels"], env=environment(**devices(4))
@@ -69,7 +70,6 @@ def test_the_fused_kernels_agree_on_a_shared_row():
     assert gaps.keys() == {"splash", "triton"} and max(gaps.values()) < 3e-5
 
 
-@pytest.mark.slow
 def test_linear_attention_says_that_it_cannot(rows, tmp_path):
     model = tiny.write_model(tmp_path / "model", "qwen3_5")
     words = arguments(tmp_path / "run", model, rows, "mesh.sequence=2")

@@ -8,6 +8,8 @@ from orpo_exp.reporting.metric import Metric
 from orpo_exp.reporting.runs import Evidence
 from orpo_exp.reporting.wins import verdict, win_rates
 
+pytestmark = pytest.mark.slow
+
 
 def compared(outcomes):
     lines = [{"outcome": x, "seen": False, "contradicted": False} for x in outcomes]

@@ -42,7 +42,8 @@ def simulated(random, trials, gain=0.0, pairs=60, seeds=1, lead=0.0, luck=0.0):
     return runs
 
 
-@pytest.mark.parametrize("trials", [4, 50])
+@pytest.mark.parametrize("trials", [4, pytest.param(50, marks=pytest.mark.thorough)])
+@pytest.mark.slow
 def test_where_no_trial_is_better_a_gain_is_claimed_at_most_one_time_in_twenty(trials, monkeypatch):
     monkeypatch.setattr("orpo_exp.reporting.ranking.chosen_fell", lambda run: False)
     random = np.random.RandomState(trials)
@@ -57,12 +58,14 @@ def test_where_no_trial_is_better_a_gain_is_claimed_at_most_one_time_in_twenty(t
 @pytest.mark.parametrize(
     ("settings", "seeds", "luck"), [(2, 1, 0), (2, 3, 0), (2, 3, 0.05), (4, 3, 0.05)]
 )
+@pytest.mark.slow
 def test_of_identical_settings_a_best_is_named_at_most_one_time_in_twenty(settings, seeds, luck):
     random = np.random.RandomState(settings + seeds)
     boards = (rank(simulated(random, settings, 0.3, 150, seeds, luck=luck)) for _ in range(200))
     assert np.mean(["The best setting" in str(verdict(board)) for board in boards]) <= 0.05
 
 
+@pytest.mark.slow
 def test_a_gap_of_five_points_on_a_thousand_prompts_is_found_four_times_in_five():
     random = np.random.RandomState(0)
     lead = (

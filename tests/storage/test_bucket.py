@@ -25,6 +25,8 @@ from orpo_exp.storage.bucket import PatientFileSystem
 from tests.fake_store import FakeStore, isolate
 from tests.helpers import arguments, command, finish, metrics, on_hosts, run, start, weights
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = (
     "train.steps=12 train.batch_size=6 optim.lr=1e-3 optim.schedule=constant loss=dpo "
     "data.eval_fraction=0.3 train.checkpoint_every=4 train.keep_checkpoints=1"

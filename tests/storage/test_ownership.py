@@ -15,6 +15,8 @@ from orpo_exp.training import checkpoint
 from tests.helpers import assert_same_run, metrics, run, summary, weights
 from tests.test_releases import FORMAT_1
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = (
     "train.steps=4 train.batch_size=6 optim.lr=3e-3 optim.schedule=constant "
     "data.eval_fraction=0.3 train.checkpoint_every=2 train.eval_every=2"

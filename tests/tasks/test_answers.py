@@ -33,6 +33,8 @@ from tests.helpers import (
     write_jsonl,
 )
 
+pytestmark = pytest.mark.slow
+
 SAMPLED = "task=generate generate.samples=3 generate.max_tokens=12 generate.top_p=0.9"
 MARKUP = "=1+1 </div><script>alert(1)</script>\x1b[2J"
 

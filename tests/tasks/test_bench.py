@@ -11,6 +11,8 @@ from orpo_exp.kernels import attention
 from tests import tiny
 from tests.helpers import environment, run
 
+pytestmark = pytest.mark.slow
+
 ABSENT = (
     "datasets wandb wandb_workspaces optuna matplotlib pandas pyarrow xxhash gcsfs tensorboardX "
     "charset_normalizer jaxtyping"

@@ -10,6 +10,8 @@ from orpo_exp.errors import OrpoError
 from tests import lab, tiny
 from tests.helpers import metrics, read_jsonl, run, summary, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 END = "<|im_end|>"
 SEA = "judge.name=tests.lab.likes_sea generate.max_tokens=12"
 THINKING = ("<think>", "</think>")

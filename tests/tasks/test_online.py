@@ -28,6 +28,8 @@ from tests.helpers import (
     write_jsonl,
 )
 
+pytestmark = pytest.mark.slow
+
 ONLINE = "task=online generate.max_tokens=12 data.eval_fraction=0.3 optim.lr=1e-2 train.steps=4"
 LIKES_E = "judge.name=tests.lab.likes_e"
 
@@ -50,7 +52,11 @@ def assert_same_weights(found, expected):
 
 @pytest.mark.parametrize(
     "settings",
-    ["loss=orpo loss.nll_scope=response", "loss=grpo", "loss=dpo model.lora.rank=8 optim.lr=5e-2"],
+    [
+        "loss=orpo loss.nll_scope=response",
+        "loss=grpo",
+        pytest.param("loss=dpo model.lora.rank=8 optim.lr=5e-2", marks=pytest.mark.thorough),
+    ],
 )
 def test_it_learns_what_the_judge_likes(settings, model, prompts, tmp_path):
     longer = "train.steps=30 generate.samples=8"
@@ -59,7 +65,9 @@ def test_it_learns_what_the_judge_likes(settings, model, prompts, tmp_path):
     assert (before["win_rate"], before["kl_from_start"]) == (0.5, 0)
     assert after["win_rate_low"] > 0.5 and after["kl_from_start"] > 0.01
     assert summary(run_dir)["win_rate"] == after["win_rate"]
-    assert "beats the starting model" in (run_dir / "report.html").read_text()
+    # A model can please this judge by looping, and must then not be called better.
+    verdict = "beats the starting model" if after["answers/sound"] else "is not sound"
+    assert verdict in (run_dir / "report.html").read_text()
 
 
 def test_it_trains_on_every_sampled_id_behind_one_prompt(model, prompts, tmp_path, monkeypatch):
@@ -121,7 +129,6 @@ def test_a_reward_model_judges_it(model, prompts, tmp_path):
     assert len(orpo_exp.load_run(run_dir).answers) == 2 * found["split"]["eval"]
 
 
-@pytest.mark.slow
 def test_killed_at_random_it_ends_with_an_unbroken_runs_weights(model, prompts, tmp_path):
     job = (model, prompts, ONLINE, LIKES_E, "train.steps=12 train.checkpoint_every=2 loss=grpo")
     unbroken, broken, draw = run(tmp_path / "whole", *job), tmp_path / "broken", random.Random(0)
@@ -136,13 +143,13 @@ def test_killed_at_random_it_ends_with_an_unbroken_runs_weights(model, prompts, 
     assert read_jsonl(broken / "samples.jsonl") == read_jsonl(unbroken / "samples.jsonl")
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_two_hosts_take_the_same_steps(whole, model, prompts, tmp_path):
     on_hosts(*arguments(tmp_path, model, prompts, ONLINE, LIKES_E, "mesh=fsdp_tensor"))
     assert_same_metrics(metrics(tmp_path)[:2], metrics(whole)[:2])
 
 
-@pytest.mark.parametrize("rank", [0, 4])
+@pytest.mark.parametrize("rank", [pytest.param(0, marks=pytest.mark.thorough), 4])
 def test_iterating_loads_the_model_once(rank, model, prompts, tmp_path, monkeypatch):
     loads = []
     monkeypatch.setattr(

@@ -14,6 +14,8 @@ from orpo_exp.training.memory import count_parameters
 from tests import tiny
 from tests.helpers import command, run, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 needs_cuda = pytest.mark.skipif(not find_spec("jax_cuda12_plugin"), reason="needs the cuda extra")
 needs_compiler = pytest.mark.skipif(not find_spec("libtpu"), reason="needs the tpu extra")
 

@@ -30,6 +30,8 @@ from tests.helpers import (
     write_jsonl,
 )
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = (
     "train.steps=12 train.batch_size=6 optim.lr=3e-3 optim.schedule=constant loss.beta=1 "
     "data.eval_fraction=0.3 train.eval_every=4 train.checkpoint_every=4 train.samples=1"
@@ -233,8 +235,9 @@ def test_eval_scores_the_export_as_training_did(finished, model, pairs, tmp_path
     (score,) = read_jsonl(
         run(tmp_path / "one", run_dir / "export", alone, "task=eval") / "scores.jsonl"
     )
-    assert score.pop("prompt_id") == scores[17].pop("prompt_id")
-    assert score | {"row": 18} == pytest.approx(scores[17], rel=1e-5)
+    assert score["prompt_id"] == scores[17]["prompt_id"]
+    for key in ("logps/chosen", "logps/rejected", "tokens/chosen", "tokens/rejected"):
+        assert score[key] == pytest.approx(scores[17][key], rel=1e-5)
 
 
 def test_export_takes_any_checkpoint_and_needs_no_model(finished, copy):

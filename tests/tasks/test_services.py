@@ -30,7 +30,10 @@ from orpo_exp.training.setup import use_compile_cache
 from tests import campaign, tiny
 from tests.helpers import arguments, environment, run
 
+pytestmark = pytest.mark.slow
 
+
+@pytest.mark.thorough
 def test_a_slice_of_the_fault_campaign(model, pairs, tmp_path):
     whole, broken = (campaign.LocalFolder(tmp_path / name) for name in ("whole", "broken"))
     expected = campaign.outcome(

@@ -9,6 +9,8 @@ import pytest
 from tests import tiny
 from tests.helpers import arguments, command, devices, environment, metrics, on_hosts, run
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = "train.steps=2 train.batch_size=3 optim.lr=1e-3 data.eval_fraction=0"
 
 # Simulated devices stand in for each chip, and nothing is compiled.
@@ -24,7 +26,7 @@ from orpo_exp.parallel.chips import CHIPS
 from orpo_exp.parallel.mesh import make_mesh
 from orpo_exp.parallel.programs import Programs
 from orpo_exp.jobs.shape import model_shape
-from orpo_exp.training import fit, memory
+from orpo_exp.training import cost, fit, memory
 from orpo_exp.training.workload import Workload
 from orpo_exp.training.setup import make_layout
 
@@ -34,9 +36,8 @@ for chip, count, peak, *words in json.loads(sys.argv[1]):
     mesh = make_mesh(**vars(config.mesh), over=jax.devices()[:count])
     workload = Workload(lengths, lengths, config.train.batch_size)
     with (
-        patch.multiple(
-            fit, chip_or_guess=lambda _: CHIPS[chip], default_microbatch_tokens=lambda _: 4096
-        ),
+        patch.object(cost, "chip_or_guess", lambda _: CHIPS[chip]),
+        patch.object(fit, "default_microbatch_tokens", lambda _: 4096),
         patch.multiple(
             memory,
             usable_gib=lambda _: CHIPS[chip].memory_gib,
@@ -44,7 +45,8 @@ for chip, count, peak, *words in json.loads(sys.argv[1]):
         ),
     ):
         layout = make_layout(config, model_shape(config), mesh, workload, Programs())
-    found = [layout.mesh.shape["tensor"], layout.architecture.remat, fit.mean_fill(layout)]
+    sharing = layout.mesh.shape["tensor"] * layout.mesh.shape["sequence"]
+    found = [sharing, layout.architecture.remat, fit.mean_fill(layout)]
     print("Chose", json.dumps(found))
 """
 CASES = {
@@ -70,23 +72,22 @@ def choices():
 
 @pytest.mark.parametrize("name", ["16 v5e", "64 v5e", "64 v5p"])
 def test_a_small_batch_shares_rows_among_devices(name, choices):
-    tensor, remat, fill, said = choices[name]
-    assert (tensor > 1, remat) == (True, "light")
-    assert fill > 0.7
-    assert f"tensor={tensor}" in said
+    sharing, remat, fill, said = choices[name]
+    assert (sharing > 1, remat) == (True, "light")
+    assert fill > 0.85
     assert "Warning" not in said
 
 
 @pytest.mark.parametrize("name", ["8 h100", "a large batch"])
 def test_full_rows_need_no_tensor_axis(name, choices):
-    tensor, remat, fill, _ = choices[name]
-    assert (tensor, remat) == (1, "light")
+    _, remat, fill, said = choices[name]
+    assert "tensor=1." in said and remat == "light"
     assert fill > 0.85
 
 
 def test_a_given_mesh_is_obeyed_and_empty_rows_are_named(choices):
-    tensor, _, fill, said = choices["a given mesh"]
-    assert tensor == 1
+    sharing, _, fill, said = choices["a given mesh"]
+    assert sharing == 1
     assert f"fill only {fill:.0%} of the 64 rows" in said
     assert "train.batch_size to 256, let mesh=auto" in said
 

@@ -6,6 +6,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from orpo_exp.errors import OrpoError
 from tests.helpers import assert_same_run, metrics, read_jsonl, run, summary
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = (
     "train.steps=8 train.batch_size=6 optim.lr=3e-3 optim.schedule=constant "
     "data.eval_fraction=0.3 train.eval_every=2"

@@ -39,6 +39,7 @@ def test_steps_match_trl(name, pairs, tmp_path):
             assert ours[key] == pytest.approx(theirs[key], rel=1e-4, abs=1e-5), (ours["step"], key)
 
 
+@pytest.mark.slow
 def test_steps_match_trl_with_the_compilers_optimisations_on(pairs, tmp_path):
     model = tiny.write_model(tmp_path / "model", "mistral", adds_start=True)
     words = arguments(tmp_path / "run", model, pairs, IN_ORDER, TRL_RUNS["mistral"])
@@ -71,6 +72,7 @@ def test_losses_on_other_feedback_match_trl(name, tmp_path):
     assert name != "kto" or any(step["kl"] > 0.1 for step in golden)
 
 
+@pytest.mark.slow
 def test_reference_scores_are_kept_and_extended_from_the_starting_weights(
     model, pairs, tmp_path, capsys
 ):
@@ -106,11 +108,13 @@ def reference(job, tmp_path_factory):
         "train.layout=padded train.microbatch_tokens=600",
     ],
 )
+@pytest.mark.slow
 def test_layout_and_microbatch_change_nothing(overrides, job, reference, tmp_path):
     assert_same_run(run(tmp_path, *job, COMMON, overrides), reference)
 
 
 @pytest.mark.parametrize("name", ["falcon_rw", "gemma2", "flan_t5"])
+@pytest.mark.slow
 def test_layouts_agree_for_other_families(name, pairs, tmp_path):
     model = tiny.write_model(tmp_path / "model", name)
     layouts = ("packed", "padded")
@@ -119,6 +123,7 @@ def test_layouts_agree_for_other_families(name, pairs, tmp_path):
 
 
 @pytest.mark.parametrize("loss", ["loss.nll_scope=response", "loss=sft", "loss=dpo"])
+@pytest.mark.slow
 def test_layouts_agree_under_other_losses(loss, model, pairs, tmp_path):
     packed, padded = (
         run(tmp_path / layout, model, pairs, COMMON, loss, f"train.layout={layout}")
@@ -130,6 +135,7 @@ def test_layouts_agree_under_other_losses(loss, model, pairs, tmp_path):
     ].keys()
 
 
+@pytest.mark.slow
 def test_bfloat16_is_close_and_keeps_float32_weights(job, reference, tmp_path):
     run(tmp_path, *job, COMMON, "model.dtype=bfloat16")
     found, expected = ([line["loss"] for line in metrics(r)] for r in (tmp_path, reference))

@@ -21,6 +21,8 @@ from tests.helpers import (
     weights,
 )
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = (
     "train.steps=4 train.batch_size=7 optim.lr=1e-3 optim.schedule=constant data.eval_fraction=0"
 )
@@ -59,6 +61,7 @@ def test_a_run_resumes_to_the_same_bytes(name, job, whole, tmp_path):
     assert next(files).read_bytes() == next(files).read_bytes()
 
 
+@pytest.mark.thorough
 def test_four_devices_give_one_devices_losses(job, whole, tmp_path):
     jobs = [
         arguments(tmp_path / name, *job, SETTINGS, own, "mesh=fsdp_tensor")

@@ -64,6 +64,7 @@ def test_training_reads_the_score_that_transformers_reads(name, tmp_path):
 
 
 @pytest.mark.parametrize("rank", [0, 4])
+@pytest.mark.slow
 def test_a_language_model_becomes_a_judge(rank, tmp_path):
     model = tiny.write_model(tmp_path / "model", "mistral")
     ours = trainer(model, f"loss=reward data.pairs=all optim.lr=1e-2 model.lora.rank={rank}")
@@ -82,6 +83,7 @@ def test_a_language_model_becomes_a_judge(rank, tmp_path):
         ours.generate(["Log"])
 
 
+@pytest.mark.slow
 def test_a_run_trains_a_reward_model_that_exports_again_and_evaluates(model, tmp_path):
     data = write_jsonl(tmp_path / "pairs.jsonl", tiny.make_pairs(60))
     settings = "loss=reward optim.lr=2e-2 train.epochs=4 data.eval_fraction=0.3 model.lora.rank=4"

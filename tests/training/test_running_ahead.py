@@ -8,6 +8,8 @@ from orpo_exp.storage.run_folder import RunFolder
 from orpo_exp.training.trainer import Trainer
 from tests.helpers import TIMINGS, read_jsonl, run, summary
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = (
     "train.steps=9 train.batch_size=6 optim.lr=3e-3 optim.schedule=constant "
     "data.eval_fraction=0.3 train.eval_every=4 train.checkpoint_every=6"

@@ -27,6 +27,7 @@ IN_ORDER = "data.shuffle=false data.eval_fraction=0"
         (tiny.make_chats(24), "loss=sft"),
     ],
 )
+@pytest.mark.slow
 def test_it_steps_scores_answers_and_exports_as_the_jobs_do(rows, own, model, tmp_path):
     data = write_jsonl(tmp_path / "rows.jsonl", rows)
     job, ours = (
@@ -46,7 +47,9 @@ def test_it_steps_scores_answers_and_exports_as_the_jobs_do(rows, own, model, tm
         assert weights(export.parent)[name] == pytest.approx(value, abs=1e-4)
     scored = run(tmp_path / "eval", export, data, "task=eval", own.split()[0])
     for found, expected in zip(ours.score(rows), read_jsonl(scored / "scores.jsonl"), strict=True):
-        assert found == pytest.approx(expected, rel=1e-4, abs=1e-4)
+        for key, value in found.items():  # The job adds what its report needs.
+            is_number = isinstance(value, float)
+            assert expected[key] == (pytest.approx(value, 1e-4, 1e-4) if is_number else value)
     prompts = write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": "the sea"}, {"prompt": "a log"}])
     answered = run(tmp_path / "answers", export, prompts, "task=generate generate.max_tokens=6")
     assert ours.generate(["the sea", {"prompt": "a log"}]) == read_jsonl(answered / "answers.jsonl")

@@ -68,7 +68,8 @@ def path_by_path(architecture, params, tokens, weights):
 
     def loss(params):
         """ORPO, with beta 1. The figures are the NLL, and each pair's two means."""
-        nll, means = -sums(params)[0], sums(params)[1:].reshape(-1, 2)
+        found = sums(params)
+        nll, means = -found[0], found[1:].reshape(-1, 2)
         odds = means - jnp.log1p(-jnp.exp(jnp.minimum(means, -1e-7)))
         return nll, -jax.nn.log_sigmoid(odds[:, 0] - odds[:, 1])
 
@@ -125,6 +126,7 @@ def test_all_pairs_and_weights_equal_the_rows_written_out(loss, model):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.slow
 def test_so_they_do_in_other_families_and_microbatches(name, tmp_path):
     model, rows = tiny.write_model(tmp_path, name), tiny.make_rankings(4, longest=40)
     # The weights stay the same, since these models magnify an update's rounding fortyfold.
@@ -135,6 +137,7 @@ def test_so_they_do_in_other_families_and_microbatches(name, tmp_path):
     assert found["tokens_unshared"] < expected["tokens_unshared"]
 
 
+@pytest.mark.slow
 def test_an_encoder_decoder_takes_several_answers_and_refuses_the_new_losses(tmp_path):
     model, rows = tiny.write_model(tmp_path, "t5"), tiny.make_rankings(4)
     tree, plain = trainer(model, SGD, "data.pairs=all"), trainer(model, SGD)
