@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from orpo_exp.kernels.cached_attention import Cache, KeysValues
+from orpo_exp.kernels.cached_attention import CHUNK, Cache, KeysValues
 from orpo_exp.kernels.mask import causal_mask
 from orpo_exp.models.architecture import Architecture
 from orpo_exp.parallel.mesh import constrain, row_count
 from orpo_exp.types import Array, Prompts, TokenRows, Weights
 
 NONE = -1
-BLOCK = 64  # Tokens of a prompt. Larger blocks are emptier, and smaller ones need more merging.
+BLOCK = 32  # Tokens of a prompt. Larger blocks are emptier, and smaller ones need more merging.
 
 
 class Sizes(NamedTuple):
@@ -39,7 +39,7 @@ class Progress(NamedTuple):
     encoded: Array  # The tokens that an encoder has read.
     room: Array  # The tokens that the answer may still have, and 0 once it has finished.
     counts: Any  # The tokens that it has.
-    answers: Any  # [..., max_tokens]
+    answers: Any  # [..., max_tokens in whole chunks]
 
 
 class Slots(NamedTuple):
@@ -89,16 +89,17 @@ def init_cache(architecture: Architecture, mesh: Mesh, sizes: Sizes) -> Slots:
         return jnp.zeros((x.shape[0], count, *x.shape[2:]), x.dtype)
 
     def part(like: KeysValues, pieces: int, length: int) -> KeysValues:
-        layers, _, heads, _, size = like.keys.shape
-        shape = (layers, rows * pieces, heads, length, size)
-        return KeysValues(*(jnp.zeros(shape, x.dtype) for x in like))
+        layers, _, heads, _, size = like.values.shape
+        values = jnp.zeros((layers, rows * pieces, heads, length, size), like.values.dtype)
+        return KeysValues(values.mT.astype(like.keys.dtype), values)
 
     tokens, prompts = jnp.zeros((rows, 1), jnp.int32), None
     if sizes.encoded:
         prompts = encoder_prompts(jnp.zeros((rows, sizes.encoded), jnp.int32), tokens[:, 0])
     inputs = TokenRows(tokens, tokens, tokens, prompts)
     like = jax.eval_shape(lambda x: prefill(architecture, x, inputs), architecture.shapes(mesh))
-    shapes = ((1, sizes.trunk), (sizes.blocks, BLOCK), (sizes.slots, sizes.answer))
+    answer = CHUNK * -(-sizes.answer // CHUNK)
+    shapes = ((1, sizes.trunk), (sizes.blocks, BLOCK), (sizes.slots, answer))
     past = [
         Cache(*(part(entries, *shape) for shape in shapes))
         if isinstance(entries, KeysValues)
@@ -106,7 +107,7 @@ def init_cache(architecture: Architecture, mesh: Mesh, sizes: Sizes) -> Slots:
         for entries in like.entries
     ]
     hidden = jnp.zeros((count, like.hidden.shape[-1]), like.hidden.dtype)
-    zeros, answers = jnp.zeros(count, jnp.int32), jnp.full((count, sizes.answer), NONE, jnp.int32)
+    zeros, answers = jnp.zeros(count, jnp.int32), jnp.full((count, answer), NONE, jnp.int32)
     progress = Progress(jnp.zeros((count, 2), jnp.uint32), zeros, zeros, zeros, zeros, answers)
     return placed(Slots(past, jax.tree.map(for_each_slot, like.memory), hidden, progress))
 
@@ -123,7 +124,7 @@ def insert(slots: Slots, read: Prefilled, moves: Moves) -> Slots:
         return begun(old, jnp.repeat(new, count, axis=1), axis=1)
 
     def moved(old: KeysValues, new: KeysValues, sources: Array) -> KeysValues:
-        sources = jnp.reshape(sources, (rows, -1, old.keys.shape[-2]))
+        sources = jnp.reshape(sources, (rows, -1, old.values.shape[-2]))
         is_new = sources.reshape(-1, 1, sources.shape[-1], 1) >= 0
 
         def take(row: jax.Array, own: jax.Array) -> jax.Array:
@@ -133,7 +134,7 @@ def insert(slots: Slots, read: Prefilled, moves: Moves) -> Slots:
             taken = jax.vmap(take, in_axes=(1, 0), out_axes=1)(source, sources)
             return jnp.where(is_new, taken.reshape(target.shape), target)
 
-        return jax.tree.map(move, old, new)
+        return KeysValues(move(old.keys.mT, new.keys.mT).mT, move(old.values, new.values))
 
     past = [
         Cache(moved(old.trunk, new, moves.trunk), moved(old.blocks, new, moves.blocks), old.own)
@@ -163,13 +164,17 @@ def compact(slots: Slots, kept: jax.Array) -> Slots:
 def extended(old: Any, new: Any, counts: jax.Array) -> Any:
     """A stack's past, with one more token a slot."""
 
-    def write(own: jax.Array, token: jax.Array) -> jax.Array:
-        # With an index for every axis but the last, XLA writes in place and transposes nothing.
-        layer, slot, head = jnp.indices(own.shape[:3])
-        at = own.at[layer, slot, head, counts[:, None]]
-        return at.set(token[..., 0, :], mode="drop", unique_indices=True)
-
-    return old._replace(own=jax.tree.map(write, old.own, new)) if isinstance(old, Cache) else new
+    if not isinstance(old, Cache):
+        return new
+    # With an index for every axis but the last, XLA writes in place and transposes nothing.
+    layer, slot, head, entry = jnp.indices(new.keys.shape[:4])
+    keys = old.own.keys.at[layer, slot, head, entry, counts[:, None, None]]
+    values = old.own.values.at[layer[..., 0], slot[..., 0], head[..., 0], counts[:, None]]
+    own = KeysValues(
+        keys.set(new.keys[..., 0], mode="drop", unique_indices=True),
+        values.set(new.values[..., 0, :], mode="drop", unique_indices=True),
+    )
+    return old._replace(own=own)
 
 
 def placed(slots: Slots) -> Slots:

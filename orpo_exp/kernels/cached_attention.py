@@ -8,6 +8,8 @@ Shapes: r rows of devices, s slots in a row, n blocks, b tokens in a block, m re
 h heads, g key heads, d head size.
 """
 
+from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -16,20 +18,30 @@ import jax.numpy as jnp
 from orpo_exp.kernels.mask import Adjust, Mask
 from orpo_exp.kernels.matmul import matmul
 from orpo_exp.kernels.tiled import HIDDEN
+from orpo_exp.parallel.mesh import platform
 from orpo_exp.types import Array
+
+CHUNK = 32  # A CPU reads the answers' own keys so many at a time, and only as far as they go.
 
 
 class KeysValues(NamedTuple):
     """For a stack, each has the layers in front."""
 
-    keys: jax.Array  # [rows, g, length, d]
-    values: jax.Array
+    keys: jax.Array  # [rows, g, d, length]: a CPU multiplies by these twice as fast.
+    values: jax.Array  # [rows, g, length, d]
 
 
 class Cache(NamedTuple):
     trunk: KeysValues  # Its rows are r,
     blocks: KeysValues  # r * n,
     own: KeysValues  # and r * s.
+
+
+class LayerCache(NamedTuple):
+    """A layer is given its stack's whole cache, because cutting out its share would copy that."""
+
+    cache: Cache
+    layer: jax.Array
 
 
 class Readers(NamedTuple):
@@ -51,7 +63,7 @@ class _Part(NamedTuple):
 
 def cached_attention(
     query: jax.Array,
-    cache: Cache,
+    past: LayerCache,
     new: KeysValues,
     readers: Readers,
     mask: Mask,
@@ -59,12 +71,13 @@ def cached_attention(
     table: Any = None,
 ) -> jax.Array:
     """`query` is [r * s, 1, h, d]. `mask` is for a slot's own keys, followed by the `new` one."""
-    rows = len(readers.slot_reads)
+    rows, (cache, layer) = len(readers.slot_reads), past
+    attend = partial(_attend, adjust=adjust, table=table)
 
-    def attend(queries: jax.Array, at: Array, entries: KeysValues, positions: Array) -> _Part:
+    def read(queries: jax.Array, at: Array, entries: KeysValues, positions: Array) -> _Part:
         until = jnp.where(positions >= 0, queries.shape[1], 0)
         seen = Mask(jnp.zeros_like(until), until, at, positions, mask.window)
-        return _attend(queries, entries, None, seen, adjust, table)
+        return attend(queries, KeysValues(*(x[layer] for x in entries)), seen)
 
     def by_row(x: Array) -> jax.Array:
         return jnp.reshape(x, (rows, -1, *x.shape[2:]))
@@ -73,53 +86,67 @@ def cached_attention(
         return jnp.reshape(x, (-1, *x.shape[2:]))
 
     queries, positions = by_row(query), by_row(mask.query_positions)
-    own = _attend(query, cache.own, new, mask, adjust, table)
-    trunk = attend(queries, positions, cache.trunk, readers.trunk_positions)
+    own = _attend_to_own(partial(attend, query), past, new, mask)
+    trunk = read(queries, positions, cache.trunk, readers.trunk_positions)
 
     asking, at = (by_block(_pick(x, readers.block_readers)) for x in (queries, positions))
-    each = attend(asking, at, cache.blocks, by_block(readers.block_positions))
+    each = read(asking, at, cache.blocks, by_block(readers.block_positions))
     blocks = _merge_blocks(_Part(*map(by_row, each)), readers)
 
-    parts = zip(map(by_row, own), trunk, blocks, strict=True)
-    whole = _merge(_Part(*(jnp.stack(x, axis=2) for x in parts)))
+    whole = _merge(_Part(*map(by_row, own)), trunk, blocks)
     return (whole.mixed / whole.total).astype(query.dtype).reshape(query.shape)
 
 
-def _attend(
-    query: jax.Array,
-    cached: KeysValues,
-    new: KeysValues | None,
-    mask: Mask,
-    adjust: Adjust | None,
-    table: Any,
+def _attend_to_own(
+    attend: Callable[[KeysValues, Mask], _Part], past: LayerCache, new: KeysValues, mask: Mask
 ) -> _Part:
-    """A `new` key stands after the cached ones, since writing it here would copy the cache."""
+    """The `new` key is a part of its own, since writing it here would copy the cache."""
+    own, length = past.cache.own, past.cache.own.values.shape[-2]
+
+    def seen(start: Any, size: int) -> Mask:
+        first, until, positions = (
+            jax.lax.dynamic_slice_in_dim(x, start, size, axis=1)
+            for x in (mask.first, mask.until, mask.key_positions)
+        )
+        return mask._replace(first=first, until=until, key_positions=positions)
+
+    def add_chunk(number: jax.Array, found: _Part) -> _Part:
+        start = number * CHUNK
+        keys = jax.lax.dynamic_slice_in_dim(own.keys[past.layer], start, CHUNK, axis=-1)
+        values = jax.lax.dynamic_slice_in_dim(own.values[past.layer], start, CHUNK, axis=-2)
+        return _merge(found, attend(KeysValues(keys, values), seen(start, CHUNK)))
+
+    latest = attend(new, seen(length, 1))
+    if platform() != "cpu":  # A GPU would wait for the host at each turn of the loop.
+        return _merge(latest, attend(KeysValues(*(x[past.layer] for x in own)), seen(0, length)))
+    written = jnp.max(jnp.sum(mask.until[:, :length] > 0, axis=1))
+    return jax.lax.fori_loop(0, -(-written // CHUNK), add_chunk, latest)
+
+
+def _attend(
+    query: jax.Array, entries: KeysValues, mask: Mask, adjust: Adjust | None, table: Any
+) -> _Part:
     rows, queries, heads, size = query.shape
-    key_heads, length = cached.keys.shape[1:3]
+    key_heads, length = entries.values.shape[1:3]
     grouped = query.swapaxes(1, 2).reshape(rows, key_heads, -1, size)
-    # The keys come first, because a CPU repacks a product's second factor.
-    scores = jax.lax.optimization_barrier(matmul("rgkd,rgqd->rgkq", cached.keys, grouped)).mT
-    if new is not None:
-        latest = (grouped.astype(jnp.float32) * new.keys).sum(axis=-1, keepdims=True)
-        scores = jnp.concatenate([scores, latest], axis=-1)
-    scores = scores.reshape(rows, heads, queries, -1)
+    scores = matmul("rgqd,rgdk->rgqk", grouped, entries.keys).reshape(rows, heads, queries, length)
     scores = adjust(scores, table, mask) if adjust else scores
     scores = jnp.where(mask.visible()[:, None], scores, -jnp.inf)
     peak = scores.max(axis=-1, keepdims=True, initial=HIDDEN)
     weights = jnp.exp(scores - peak)
-    by_key_head = weights.reshape(rows, key_heads, -1, weights.shape[-1])
-    mixed = matmul("rgqk,rgkd->rgqd", by_key_head[..., :length].astype(query.dtype), cached.values)
-    if new is not None:
-        mixed += by_key_head[..., length:] * new.values
+    by_key_head = weights.reshape(rows, key_heads, -1, length).astype(query.dtype)
+    mixed = matmul("rgqk,rgkd->rgqd", by_key_head, entries.values)
     found = (peak, weights.sum(axis=-1, keepdims=True), mixed.reshape(rows, heads, queries, size))
     return _Part(*(x.swapaxes(1, 2) for x in found))
 
 
-def _merge(parts: _Part) -> _Part:
-    """Of the parts along the third axis."""
-    peak = parts.peak.max(axis=2, initial=HIDDEN)
-    fade = jnp.exp(parts.peak - peak[:, :, None])
-    return _Part(peak, (fade * parts.total).sum(axis=2), (fade * parts.mixed).sum(axis=2))
+def _merge(*parts: _Part) -> _Part:
+    peak = reduce(jnp.maximum, (part.peak for part in parts))
+    total, mixed = jnp.zeros_like(peak), jnp.zeros_like(parts[0].mixed)
+    for part in parts:
+        fade = jnp.exp(part.peak - peak)
+        total, mixed = total + fade * part.total, mixed + fade * part.mixed
+    return _Part(peak, total, mixed)
 
 
 def _merge_blocks(parts: _Part, readers: Readers) -> _Part:

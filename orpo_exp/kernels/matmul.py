@@ -7,6 +7,7 @@ from jax.typing import DTypeLike
 from orpo_exp.parallel.mesh import platform
 
 MATMUL_RESULT = "matmul_result"  # For rematerialisation policies.
+_FEW_TOKENS = 32
 
 
 def matmul(spec: str, a: jax.Array, b: jax.Array, out: DTypeLike = jnp.float32) -> jax.Array:
@@ -15,6 +16,14 @@ def matmul(spec: str, a: jax.Array, b: jax.Array, out: DTypeLike = jnp.float32) 
         return _in_bfloat16(spec, a, b.astype(a.dtype))
     precision = jax.lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
     return jnp.einsum(spec, a, b.astype(a.dtype), precision=precision, preferred_element_type=out)
+
+
+def project(x: jax.Array, weight: jax.Array, out: DTypeLike = jnp.float32) -> jax.Array:
+    """[tokens, inputs] and [outputs, inputs] to [tokens, outputs]."""
+    if platform() != "cpu" or len(x) > _FEW_TOKENS:
+        return matmul("ti,oi->to", x, weight, out)
+    # A CPU repacks the second factor, so that is the small one. The barrier keeps the order.
+    return jax.lax.optimization_barrier(matmul("oi,ti->ot", weight.astype(x.dtype), x, out)).T
 
 
 def _product(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from orpo_exp.kernels.attention import attention
-from orpo_exp.kernels.cached_attention import Cache, KeysValues, Readers, cached_attention
+from orpo_exp.kernels.cached_attention import KeysValues, LayerCache, Readers, cached_attention
 from orpo_exp.kernels.mask import Adjust, Mask
 from orpo_exp.kernels.rope import rotate
 from orpo_exp.models.layers import Linear, Norm, unit_rms
@@ -80,7 +80,7 @@ class SelfAttention(nnx.Module):
         self.query_norm, self.key_norm = norm(spec.heads), norm(key_heads)
 
     def __call__(
-        self, x: jax.Array, view: View, scale: jax.Array, past: Cache | None
+        self, x: jax.Array, view: View, scale: jax.Array, past: LayerCache | None
     ) -> tuple[jax.Array, KeysValues]:
         """Gives its own tokens' keys and values too. With `past`, each row has one new token."""
         query, key, value = self._project(x, view)
@@ -88,7 +88,7 @@ class SelfAttention(nnx.Module):
             rate, start = self.spec.query_growth
             scale *= 1 + rate * jnp.log1p(view.mask.query_positions // start)[..., None, None]
         query = (query * scale).astype(x.dtype)
-        own = KeysValues(key.swapaxes(1, 2), value.swapaxes(1, 2))
+        own = KeysValues(key.transpose(0, 2, 3, 1), value.swapaxes(1, 2))
         mask, adjust, table = view.mask, view.adjust, view.table
         if past is None or view.readers is None:
             mixed = attention(

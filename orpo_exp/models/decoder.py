@@ -8,7 +8,7 @@ from flax import nnx
 
 from orpo_exp.kernels.cached_attention import Readers
 from orpo_exp.kernels.mask import Alibi, Mask, SoftCap, causal_mask
-from orpo_exp.kernels.matmul import matmul
+from orpo_exp.kernels.matmul import matmul, project
 from orpo_exp.kernels.rope import rotation
 from orpo_exp.models.attention import Memory, View
 from orpo_exp.models.blocks import Block, Trace
@@ -106,5 +106,6 @@ class Decoder(nnx.Module):
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """[rows, length, vocabulary], in float32."""
-        logits = matmul("rte,ve->rtv", hidden, self.head_weight)
+        rows, length, width = hidden.shape
+        logits = project(hidden.reshape(-1, width), self.head_weight).reshape(rows, length, -1)
         return SoftCap(self.spec.logit_cap)(logits) if self.spec.logit_cap else logits

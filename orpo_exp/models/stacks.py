@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from orpo_exp.kernels.cached_attention import Cache, LayerCache
 from orpo_exp.kernels.matmul import MATMUL_RESULT
 from orpo_exp.kernels.rope import Rope, rotation
 from orpo_exp.kernels.tiled import ATTENTION_RESULT
@@ -50,6 +51,8 @@ def prepare_stack(
 
     def layer(x: jax.Array, own: tuple) -> tuple[jax.Array, Trace]:
         block, scale, window, rope, remembered, cached = own
+        if isinstance(past, Cache):
+            cached = LayerCache(past, layer=cached)
         seen = view._replace(mask=view.mask._replace(window=window))
         if rotations is not None:
             seen = seen._replace(rotation=(rotations[0][rope], rotations[1][rope]))
@@ -62,7 +65,7 @@ def prepare_stack(
         windows if (windows < keys).any() else None,
         np.array([ropes.index(spec.ropes[n]) for n in layers]) if ropes else None,
         memory and memory.entries,
-        past,
+        np.arange(len(layers)) if isinstance(past, Cache) else past,
     )
 
 

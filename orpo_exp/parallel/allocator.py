@@ -14,7 +14,7 @@ def restart_with_huge_pages() -> None:
     tunables = os.environ.get("GLIBC_TUNABLES", "")
     is_our_process = (
         sys.orig_argv[-len(sys.argv) - 1 :][:2] == ["-m", "orpo_exp"]
-        or os.path.basename(sys.orig_argv[-len(sys.argv)]) == "orpo-exp"
+        or os.path.basename(sys.orig_argv[-len(sys.argv) :][0]) == "orpo-exp"
     )
     if sys.platform == "linux" and is_our_process and _HUGE_PAGES not in tunables:
         setting = f"{tunables}:{_HUGE_PAGES}=1".lstrip(":")
