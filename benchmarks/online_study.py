@@ -64,7 +64,7 @@ def results(run_dir: Path) -> list[tuple[dict[int, str], dict]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--prompts", type=int, default=192, help="to train on")
+    parser.add_argument("--prompts", type=int, default=96, help="to train on")
     parser.add_argument("overrides", nargs="*")
     args = parser.parse_intermixed_args()
     (folder := args.folder).mkdir(parents=True, exist_ok=True)
