@@ -33,6 +33,7 @@ from orpo_exp.training.workload import default_microbatch_tokens
 _CPU_KEPT_BYTES = 3 * 2**30  # A CPU's memory is shared, so beyond this it recomputes whole layers.
 _SAFE_SHARE = 0.9  # Of a device's memory, since the estimate is rough.
 _WORTH_IT = 0.97  # A later choice must take at most this share of an earlier one's time.
+_WORTH_SHARING = 0.9  # The same for sharing rows at all, since the model leaves out latency.
 _BATCHES = 16
 _LOW_FILL = 0.6
 
@@ -45,14 +46,24 @@ def fit_layout(config: Config, start: Layout) -> Layout:
         needs = list(map(memory.estimated_gib, choices))
         room = max(_SAFE_SHARE * usable, 1.05 * min(needs))
         choices = [choice for choice, need in zip(choices, needs, strict=True) if need <= room]
-    best = choices[0]
-    if len(choices) > 1:
-        calls = _CallsByRows()
-        seconds = [step_seconds(choice, calls.of(choice)) for choice in choices]
-        best = choices[next(n for n, s in enumerate(seconds) if _WORTH_IT * s <= min(seconds))]
+    best = _quickest(choices) if len(choices) > 1 else choices[0]
     is_a_guess = config.train.remat == "auto" and best.architecture.remat == "light"
     can_ask = config.task != "eval" and not isinstance(best.device, AbsentChip)
     return _confirmed(best, usable) if usable and is_a_guess and can_ask else best
+
+
+def _quickest(choices: list[Layout]) -> Layout:
+    calls = _CallsByRows()
+    timed = [(choice, step_seconds(choice, calls.of(choice))) for choice in choices]
+    least = min(seconds for _, seconds in timed)
+    unshared = [
+        (choice, seconds)
+        for choice, seconds in timed
+        if choice.devices == choice.mesh.size and _WORTH_SHARING * seconds <= least
+    ]
+    if unshared:
+        timed, least = unshared, min(seconds for _, seconds in unshared)
+    return next(choice for choice, seconds in timed if _WORTH_IT * seconds <= least)
 
 
 def least_gib(config: Config, start: Layout) -> float:

@@ -45,6 +45,7 @@ def test_a_key_is_still_interpolated():
     assert compose_config(["run_dir=outputs/${loss.name}"]).run_dir == "outputs/orpo"
 
 
+@pytest.mark.thorough
 def test_a_sweep_knows_its_trials_by_their_whole_settings(model, pairs, tmp_path, capsys):
     def sweep(space, more=""):
         words = ["tracker=none", "train.samples=0", *shlex.split(f"{SETTINGS} {more}")]

@@ -115,6 +115,7 @@ def test_only_the_winner_sees_the_test_set_which_nothing_else_has(halved, model,
         assert test[who]["logps/chosen"] == pytest.approx(sum(own) / len(own), rel=1e-5)
 
 
+@pytest.mark.thorough
 def test_kills_and_removed_weights_change_no_decision(halved, model, pairs, tmp_path):
     words = ["-m", *arguments(tmp_path, model, pairs, JOB, GRID, "hydra.sweeper.keep=best")]
     names, moments = [row["trial"] for row in leaderboard(halved)], random.Random(0)
@@ -147,6 +148,7 @@ def sweep(folder, model, pairs, space, *overrides):
     return orpo_exp.sweep(pairs, space, model=model, run_dir=folder, overrides=words)
 
 
+@pytest.mark.thorough
 def test_a_pruned_trial_goes_on_without_halving_even_with_no_weights(model, pairs, tmp_path):
     space, job = (
         {"optim.lr": [1e-4, 1e-2]},

@@ -164,6 +164,7 @@ def test_layers_of_several_kinds_add_their_gradients_in_place(pattern):
         np.testing.assert_allclose(sums[kind][...], 1 + whole / own)
 
 
+@pytest.mark.thorough
 def test_lora_trains_a_model_whose_layers_end_off_their_pattern(pairs, tmp_path):
     model = tiny.write_model(tmp_path / "model", "qwen3_5")
     lora = "model.lora.rank=2 optim.lr=1e-2 train.steps=3"

@@ -22,6 +22,7 @@ from tests.helpers import (
     run,
     start_hosts,
     summary,
+    thorough,
     wait_for_step,
     write_jsonl,
 )
@@ -56,7 +57,9 @@ def rewound(source, target):
     return target
 
 
-@pytest.mark.parametrize("mesh", ["mesh=data_parallel train.layout=padded", "mesh=fsdp_tensor"])
+@pytest.mark.parametrize(
+    "mesh", [thorough("mesh=data_parallel train.layout=padded"), "mesh=fsdp_tensor"]
+)
 def test_four_devices_change_nothing(mesh, job, alone, tmp_path):
     command(*arguments(tmp_path, *job, SETTINGS, mesh), **devices(4))
     assert_same_run(tmp_path, alone)
@@ -90,6 +93,7 @@ def test_two_processes_change_nothing_and_one_takes_over(job, alone, tmp_path):
     assert_same_run(run(rewound(run_dir, tmp_path / "one"), *job, SETTINGS), alone, answers=False)
 
 
+@pytest.mark.thorough
 def test_two_take_over_from_one_and_survive_a_signal_and_a_kill(job, alone, tmp_path):
     run_dir = rewound(alone, tmp_path / "run")
     (run_dir / "metrics.jsonl").write_text(
@@ -124,7 +128,7 @@ def test_two_take_over_from_one_and_survive_a_signal_and_a_kill(job, alone, tmp_
         ("optim.lr=0.5", "differs from process 0 in optim.lr"),
         ("data.path=other.jsonl", "the content of data.path"),
         ("data.path=missing.jsonl", "missing.jsonl"),
-        ("run_dir=elsewhere", "Process 1 doesn't see the run_dir"),
+        thorough("run_dir=elsewhere", "Process 1 doesn't see the run_dir"),
     ],
 )
 def test_hosts_that_disagree_are_all_refused(own, message, job, tmp_path):

@@ -23,6 +23,7 @@ from tests.helpers import (
     run,
     start,
     summary,
+    thorough,
     wait_for_step,
     weights,
     write_jsonl,
@@ -54,8 +55,8 @@ def assert_same_weights(found, expected):
     "settings",
     [
         "loss=orpo loss.nll_scope=response",
-        "loss=grpo",
-        pytest.param("loss=dpo model.lora.rank=8 optim.lr=5e-2", marks=pytest.mark.thorough),
+        thorough("loss=grpo"),
+        thorough("loss=dpo model.lora.rank=8 optim.lr=5e-2"),
     ],
 )
 def test_it_learns_what_the_judge_likes(settings, model, prompts, tmp_path):
@@ -149,7 +150,8 @@ def test_two_hosts_take_the_same_steps(whole, model, prompts, tmp_path):
     assert_same_metrics(metrics(tmp_path)[:2], metrics(whole)[:2])
 
 
-@pytest.mark.parametrize("rank", [pytest.param(0, marks=pytest.mark.thorough), 4])
+@pytest.mark.parametrize("rank", [0, 4])
+@pytest.mark.thorough
 def test_iterating_loads_the_model_once(rank, model, prompts, tmp_path, monkeypatch):
     loads = []
     monkeypatch.setattr(

@@ -28,7 +28,7 @@ from orpo_exp.reporting.trackers.wandb import pick_mode
 from orpo_exp.storage.lock import claim
 from orpo_exp.training.setup import use_compile_cache
 from tests import campaign, tiny
-from tests.helpers import arguments, environment, run
+from tests.helpers import arguments, environment, run, thorough
 
 pytestmark = pytest.mark.slow
 
@@ -57,7 +57,7 @@ def test_a_launchers_handler_gets_its_signal_once_the_run_is_saved():
     assert called == [signal.SIGUSR2]
 
 
-@pytest.mark.parametrize("redirection", [">&-", "| true"])
+@pytest.mark.parametrize("redirection", [thorough(">&-"), "| true"])
 def test_a_job_outlives_its_output(redirection, model, pairs, tmp_path):
     words = [sys.executable, "-m", "orpo_exp", *arguments(tmp_path, model, pairs, "task=inspect")]
     script = f'set -o pipefail; "$@" {redirection}'

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests import tiny
-from tests.helpers import arguments, command, devices, environment, metrics, on_hosts, run
+from tests.helpers import arguments, command, devices, environment, metrics, on_hosts, run, thorough
 
 pytestmark = pytest.mark.slow
 
@@ -79,9 +79,9 @@ def test_a_small_batch_shares_rows_among_devices(name, choices):
 
 
 @pytest.mark.parametrize("name", ["8 h100", "a large batch"])
-def test_full_rows_need_no_tensor_axis(name, choices):
-    _, remat, fill, said = choices[name]
-    assert "tensor=1." in said and remat == "light"
+def test_full_rows_are_not_shared(name, choices):
+    sharing, remat, fill, _ = choices[name]
+    assert (sharing, remat) == (1, "light")
     assert fill > 0.85
 
 
@@ -102,7 +102,7 @@ def job(tmp_path_factory, pairs):
     return tiny.write_model(tmp_path_factory.mktemp("model"), "mistral"), pairs
 
 
-@pytest.mark.parametrize("count", [8, 16, "two processes"])
+@pytest.mark.parametrize("count", [8, thorough(16), thorough("two processes")])
 def test_the_chosen_mesh_gives_one_devices_numbers(count, job, tmp_path):
     words = arguments(tmp_path / "many", *job, SETTINGS)
     if isinstance(count, int):

@@ -12,7 +12,16 @@ from orpo_exp.errors import OrpoError
 from orpo_exp.evaluation.judges import Case
 from orpo_exp.evaluation.judges.find import find_judge
 from tests import tiny
-from tests.helpers import PROGRAMS, metrics, read_jsonl, run, run_words, trainer, write_jsonl
+from tests.helpers import (
+    PROGRAMS,
+    metrics,
+    read_jsonl,
+    run,
+    run_words,
+    thorough,
+    trainer,
+    write_jsonl,
+)
 
 
 def assert_steps_match(ours, rows, name):
@@ -63,7 +72,7 @@ def test_training_reads_the_score_that_transformers_reads(name, tmp_path):
     assert scored(ours) == pytest.approx(tiny.golden("rewards")[name], abs=1e-5)
 
 
-@pytest.mark.parametrize("rank", [0, 4])
+@pytest.mark.parametrize("rank", [thorough(0), 4])
 @pytest.mark.slow
 def test_a_language_model_becomes_a_judge(rank, tmp_path):
     model = tiny.write_model(tmp_path / "model", "mistral")

@@ -11,6 +11,7 @@ from tests.helpers import (
     read_jsonl,
     run,
     summary,
+    thorough,
     trainer,
     weights,
     write_jsonl,
@@ -24,7 +25,7 @@ IN_ORDER = "data.shuffle=false data.eval_fraction=0"
     ("rows", "own"),
     [
         (tiny.make_thumbs(24), "loss=kto model.lora.rank=2"),
-        (tiny.make_chats(24), "loss=sft"),
+        thorough(tiny.make_chats(24), "loss=sft"),
     ],
 )
 @pytest.mark.slow

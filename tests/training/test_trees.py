@@ -1,5 +1,6 @@
 """A tree's numbers are those of its paths, whatever is shared and however a step is split."""
 
+import json
 from functools import partial
 from itertools import combinations
 
@@ -20,18 +21,30 @@ from tests.helpers import (
     command,
     devices,
     metrics,
+    thorough,
     trainer,
     write_jsonl,
 )
 from tests.random_trees import random_trees
 
-PAIR_LOSSES = ("orpo", "dpo", "ipo", "simpo", "cpo", "dpo_norm", "apo")
+PAIR_LOSSES = ("orpo", "dpo", *map(thorough, ("ipo", "simpo", "cpo", "dpo_norm", "apo")))
 SGD = "optim.name=optax.sgd optim.lr=0.01 train.microbatch_tokens=512"
 # A sliding window, linear attention, and experts.
-FAMILIES = ("mistral", "qwen3_5", "mixtral")
+FAMILIES = ("mistral", "qwen3_5", thorough("mixtral"))
 
 
 PATHS, LENGTH = 32, 192  # Room for the random trees.
+
+
+def steady_model(folder, name):
+    """Linear attention norms outputs that can be near 0. With the usual epsilon, a change in the
+    weights' last bit moves the tiny model's gradient norm by up to 7e-5, and with this by 1e-6."""
+    model = tiny.write_model(folder, name)
+    if name == "qwen3_5":
+        config = json.loads((model / "config.json").read_text())
+        config.get("text_config", config)["rms_norm_eps"] = 1e-2
+        (model / "config.json").write_text(json.dumps(config))
+    return model
 
 
 def written_out(rows):
@@ -56,7 +69,7 @@ def assert_same_steps(first, rows, second, other_rows):
 
 
 @partial(jax.jit, static_argnums=0)
-def path_by_path(architecture, params, tokens, weights):
+def path_by_path(architecture, params, tokens, weights, shares):
     """The plain reference: a row for each path. `weights` is [figures, paths, length - 1]."""
 
     def sums(params):
@@ -71,13 +84,14 @@ def path_by_path(architecture, params, tokens, weights):
         found = sums(params)
         nll, means = -found[0], found[1:].reshape(-1, 2)
         odds = means - jnp.log1p(-jnp.exp(jnp.minimum(means, -1e-7)))
-        return nll, -jax.nn.log_sigmoid(odds[:, 0] - odds[:, 1])
+        return nll - jax.nn.log_sigmoid(odds[:, 0] - odds[:, 1]) @ shares
 
-    return jax.vjp(loss, params)
+    value, grads = jax.value_and_grad(loss)(params)
+    return value, optax.tree.norm(grads)
 
 
 def as_paths(examples, scope):
-    """The inputs of `path_by_path`, and each pair's share of the mean."""
+    """The inputs of `path_by_path`. The last has each pair's share of the mean."""
     spans = [(example, n) for example in examples for n in range(len(example.spans))]
     tokens, own = np.zeros((PATHS, LENGTH), np.int32), np.zeros((PATHS, LENGTH - 1), np.float32)
     for row, (example, number) in enumerate(spans):
@@ -102,17 +116,15 @@ def as_paths(examples, scope):
 
 @pytest.mark.parametrize(("name", "scope"), [("mistral", "sequence"), ("qwen3_5", "assistant")])
 def test_random_trees_equal_their_paths_computed_one_by_one(name, scope, tmp_path):
-    model = tiny.write_model(tmp_path, name)
+    model = steady_model(tmp_path, name)
     state = load_state(model)
     ours = trainer(model, SGD, f"optim.lr=0 loss.beta=1 loss.nll_scope={scope}")._trainer
     for seed in range(4):
         examples = random_trees(np.random.RandomState(seed), 4)
-        tokens, weights, shares = as_paths(examples, scope)
-        (nll, losses), backward = path_by_path(state.architecture, state.params, tokens, weights)
-        (grads,) = backward((np.float32(1), shares))
+        loss, grad_norm = path_by_path(state.architecture, state.params, *as_paths(examples, scope))
         found = ours.step(examples)
-        assert found["loss"] == pytest.approx(float(nll + losses @ shares), rel=1e-5)
-        assert found["grad_norm"] == pytest.approx(float(optax.tree.norm(grads)), rel=1e-4)
+        assert found["loss"] == pytest.approx(float(loss), rel=1e-5)
+        assert found["grad_norm"] == pytest.approx(float(grad_norm), rel=1e-4)
         assert found["tokens_computed"] < found["tokens_unshared"]
 
 
@@ -128,7 +140,7 @@ def test_all_pairs_and_weights_equal_the_rows_written_out(loss, model):
 @pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.slow
 def test_so_they_do_in_other_families_and_microbatches(name, tmp_path):
-    model, rows = tiny.write_model(tmp_path, name), tiny.make_rankings(4, longest=40)
+    model, rows = steady_model(tmp_path, name), tiny.make_rankings(4, longest=40)
     # The weights stay the same, since these models magnify an update's rounding fortyfold.
     tree = trainer(model, SGD, "data.pairs=all optim.lr=0")
     apart = trainer(model, SGD, "train.microbatch_tokens=128 optim.lr=0")
@@ -148,9 +160,9 @@ def test_an_encoder_decoder_takes_several_answers_and_refuses_the_new_losses(tmp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "loss"), [("qwen3_5", "dpo"), ("mistral", "kto")])
+@pytest.mark.parametrize(("name", "loss"), [thorough("qwen3_5", "dpo"), ("mistral", "kto")])
 def test_a_mesh_changes_nothing(name, loss, tmp_path):
-    model, rows = tiny.write_model(tmp_path / "model", name), tiny.make_rankings(6)
+    model, rows = steady_model(tmp_path / "model", name), tiny.make_rankings(6)
     rows = [row | {"sure": 1 + n % 2} for n, row in enumerate(rows)]
     own = (SGD, f"loss={loss} data.pairs=all data.columns.weight=sure train.steps=2")
     words = arguments(tmp_path / "run", model, write_jsonl(tmp_path / "rows.jsonl", rows), *own)
