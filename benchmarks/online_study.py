@@ -41,7 +41,7 @@ def row(name: str, asked: list[dict], answers: dict[int, str], figures: dict) ->
     share = statistics.share(hits, np.arange(len(hits)))
     cells = [name, "{:.1%} ({:.1%} to {:.1%})".format(*share)]
     cells += [f"{np.mean(own):.0%}" for own in by_kind.values()]
-    cells += [f"{figures['answers/tokens']:.1f}", f"{figures['answers/distinct']:.0%}"]
+    cells += [f"{figures['answers/tokens']:.1f}", f"{figures['answers/looping']:.1%}"]
     return f"| {' | '.join(cells)} | {figures['retain_nll']:.3f} |"
 
 
@@ -73,7 +73,7 @@ def main() -> None:
     write_jsonl(folder / "test.jsonl", asked)
     write_text(folder / "retain.txt", "\n".join(instructions.RETAINED) + "\n")
     files = {"path": "train.jsonl", "eval_path": "test.jsonl", "retain_path": "retain.txt"}
-    table = ["| | Obeys | Word | Opening | Ending | Gold | Tokens | Distinct | `retain_nll` |"]
+    table = ["| | Obeys | Word | Opening | Ending | Gold | Tokens | Loop | `retain_nll` |"]
     table += ["|---" * 9 + "|"]
     for name, own in METHODS.items():
         run_dir, began = folder / name.lower().replace(" ", "_"), time.perf_counter()

@@ -7,7 +7,9 @@ from typing import Any
 Line = dict[str, Any]
 
 SOUND = "answers/sound"  # An evaluation's metric: 1 unless its answers have a fault, and then 0.
-_CLEAR_RISE, _UNMISTAKABLE_RISE = 0.2, 0.5  # In the share of the answers.
+# Rises in the share of the answers. One that is cut off may only be long, so those need more.
+_CLEAR_RISES = {"loop": 0.1, "are empty": 0.1, "don't stop": 0.2}
+_UNMISTAKABLE_RISE = 0.5
 _LEVEL = 0.05
 
 
@@ -26,7 +28,7 @@ _FAULTS: dict[str, Callable[[Line], Any]] = {
 def faults(before: Sequence[Line], after: Sequence[Line]) -> list[str]:
     """The ways in which answers are clearly worse than the start's to the same prompts.
 
-    A rise of 20 points must also pass a one-sided sign test, and one of 50 needs none.
+    A clear rise must also pass a one-sided sign test, and an unmistakable one needs none.
     """
     found, count = [], min(len(before), len(after))
     for fault, has_it in _FAULTS.items() if count else ():
@@ -34,7 +36,7 @@ def faults(before: Sequence[Line], after: Sequence[Line]) -> list[str]:
         worse, better = both.count((False, True)), both.count((True, False))
         changed, rise = worse + better, (worse - better) / count
         chance = sum(math.comb(changed, n) for n in range(better + 1)) / 2**changed
-        if rise >= _UNMISTAKABLE_RISE or (rise >= _CLEAR_RISE and chance < _LEVEL):
+        if rise >= _UNMISTAKABLE_RISE or (rise >= _CLEAR_RISES[fault] and chance < _LEVEL):
             old, new = (sum(side) / count for side in zip(*both, strict=True))
             found.append(f"{new:.0%} of its answers {fault}, against {old:.0%} at the start")
     return found

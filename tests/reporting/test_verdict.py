@@ -15,6 +15,7 @@ from orpo_exp.reporting.ranking import rank
 from orpo_exp.reporting.runs import Evidence, Run
 from orpo_exp.reporting.verdict import verdict
 from orpo_exp.reporting.write import write_sweep_report
+from orpo_exp.storage.answer_lines import faults
 from orpo_exp.storage.run_folder import RunFolder
 from orpo_exp.storage.summary import Summary
 from tests.helpers import thorough
@@ -177,3 +178,20 @@ def test_a_winner_that_stopped_answering_is_called_out(tmp_path):
     lines = [{"step": n, "prompt": "Hi", "answer": text} for n, text in ((0, "Hello"), (8, " "))]
     run.folder.write_lines("samples.jsonl", lines)
     assert "answers are empty" in str(verdict(rank([Run(run.folder)])))
+
+
+@pytest.mark.parametrize(
+    ("fault", "worse", "count", "is_found"),
+    [
+        ({"looping": True}, 28, 200, True),
+        ({"looping": True}, 15, 200, False),
+        ({"looping": True}, 4, 32, False),  # So few could be chance.
+        ({"answer": " "}, 5, 32, True),
+        ({"stopped": False}, 28, 200, False),
+        ({"stopped": False}, 40, 200, True),
+    ],
+)
+def test_answers_are_broken_when_clearly_more_have_a_fault(fault, worse, count, is_found):
+    before = [{"answer": "Yes.", "stopped": True, "looping": False}] * count
+    after = [line | fault for line in before[:worse]] + before[worse:]
+    assert bool(faults(before, after)) == is_found
