@@ -65,6 +65,12 @@ def _words(text: str) -> list[str]:
     return re.findall(r"[a-z0-9]+", text.lower())
 
 
+def _repeats_itself(said: list[str]) -> bool:
+    """Saying the dictated words over and over would otherwise count as ending with them."""
+    phrases = [tuple(said[at : at + 3]) for at in range(len(said) - 2)]
+    return len(set(phrases)) < len(phrases)
+
+
 def _checks(prompt: str, answer: str, gold: str) -> tuple[bool, bool]:
     """Whether it obeys, and whether it at least has the words that were asked for."""
     said = _words(answer)
@@ -72,7 +78,7 @@ def _checks(prompt: str, answer: str, gold: str) -> tuple[bool, bool]:
         return [word for word in said if word.isdigit()][-1:] == [gold], gold in said
     wanted = _words(prompt.split('"')[1])
     has_them = any(said[at : at + len(wanted)] == wanted for at in range(len(said)))
-    is_real = len(set(said) - set(wanted)) >= _LEAST_WORDS
+    is_real = len(set(said) - set(wanted)) >= _LEAST_WORDS and not _repeats_itself(said)
     if "Begin with" in prompt:
         return is_real and said[: len(wanted)] == wanted, has_them
     if "End with" in prompt:
