@@ -68,8 +68,9 @@ def test_mistral_does_not_fit_four_chips_and_the_plan_says_what_would(tmp_path):
 @needs_cuda
 def test_a_gpu_plan_takes_the_datas_lengths_and_fuses_attention(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(tiny.CONFIGS["gemma2"] | {"head_dim": 128}))
-    pair = {"prompt_ids": [10**6] * 33, "chosen_ids": [5] * 40, "rejected_ids": [6] * 24}
-    data = write_jsonl(tmp_path / "ids.jsonl", [pair] * 20)
+    answers = {"chosen_ids": [5] * 40, "rejected_ids": [6] * 24}
+    pairs = [{"prompt_ids": [10**6 + row] * 33, **answers} for row in range(24)]
+    data = write_jsonl(tmp_path / "ids.jsonl", pairs)
     words = (f"model.path={tmp_path}", f"data.path={data}", "plan.hlo=true")
     found, _ = planned(tmp_path, "plan.topology=h100:4", *words)
     assert (found["fits"], found["attention"], found["remat"]) == (True, "triton", "light")
