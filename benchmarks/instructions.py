@@ -94,3 +94,19 @@ def judge(prompt: str, answer: str, gold: str) -> float:
     """1 for obeying, and a little for the right words in the wrong place."""
     is_obeyed, has_words = _checks(prompt, answer, gold)
     return 1.0 if is_obeyed else 0.3 * has_words
+
+
+def graded_judge(prompt: str, answer: str, gold: str, stopped: bool) -> float:
+    """For the study. It also pays for steps towards obeying, since few samples obey at first."""
+    said = _words(answer)
+    if not gold and _repeats_itself(said):
+        return 0.0
+    score = judge(prompt, answer, gold)
+    if stopped and len(set(said)) > _LEAST_WORDS:
+        score += 0.2
+    if "End with" in prompt:
+        wanted = _words(prompt.split('"')[1])
+        places = [at for at in range(len(said)) if said[at : at + len(wanted)] == wanted]
+        if places:
+            score += 0.3 * places[-1] / len(said)  # The later in the answer, the better.
+    return score

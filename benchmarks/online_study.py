@@ -20,7 +20,7 @@ from orpo_exp.storage.paths import read_json, read_jsonl, write_jsonl, write_tex
 
 ROUNDS, BATCH, HELD_OUT = 3, 8, 200
 SETTINGS = (
-    "model=smollm2_135m judge.name=benchmarks.instructions.judge generate.samples=4 "
+    "model=smollm2_135m judge.name=benchmarks.instructions.graded_judge generate.samples=4 "
     f"generate.max_tokens=32 train.batch_size={BATCH} train.checkpoint_every=0 tracker=none"
 )
 ONLINE = f"task=online train.epochs={ROUNDS} train.eval_every=0"
@@ -64,7 +64,7 @@ def results(run_dir: Path) -> list[tuple[dict[int, str], dict]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--prompts", type=int, default=96, help="to train on")
+    parser.add_argument("--prompts", type=int, default=160, help="to train on")
     parser.add_argument("overrides", nargs="*")
     args = parser.parse_intermixed_args()
     (folder := args.folder).mkdir(parents=True, exist_ok=True)
