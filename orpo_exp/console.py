@@ -3,12 +3,15 @@
 import os
 import re
 import sys
+import warnings
 from typing import Any
 
 from tqdm import tqdm
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _quiet = False
+# tqdm's watcher complains when a bar opens as it looks, which a judge's thread often causes.
+warnings.filterwarnings("ignore", message="Set changed size during iteration")
 
 
 class _Unbreakable:
