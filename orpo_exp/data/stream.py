@@ -122,7 +122,7 @@ def _mixed_epoch(stream: Stream, epoch: int) -> np.ndarray:
     for source, (own, count) in enumerate(zip(subset.by_source().values(), counts, strict=True)):
         places, at = subset.places[own], epoch * count + np.arange(count)
         for lap in np.unique(at // max(len(places), 1)):
-            random = np.random.RandomState([stream.seed, source, lap])
+            random = np.random.RandomState([stream.seed, source, int(lap)])
             order = random.permutation(places) if stream.shuffle else places
             drawn.append(order[at[at // len(places) == lap] % len(places)])
         times.append((np.arange(count) + 0.5) / max(count, 1))
