@@ -74,4 +74,9 @@ def _run(words, cwd, environment, output):
     # multiprocessing ends its children without these two.
     threading._shutdown()
     atexit._run_exitfuncs()
+    # Newer Pythons drop the exit handlers of preloaded libraries. JAX's keeps process 0, which is
+    # the coordinator, alive until the other hosts have left.
+    import jax
+
+    jax.distributed.shutdown()
     sys.exit(status)
